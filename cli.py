@@ -1,0 +1,98 @@
+"""The command line: flags derived from the dataclasses in config.py, and one-line errors."""
+
+import argparse
+import io
+import os
+import sys
+import typing
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from config import Settings, UserError, flag
+
+S = TypeVar("S", bound=Settings)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+class Flags:
+    """The flags that the user gave. Those left out are absent, so that presets can supply them."""
+
+    def __init__(
+        self, doc: str | None, *groups: type[Settings], argv: list[str] | None = None, defaults: Settings | None = None
+    ) -> None:
+        """`defaults` holds the values for --help to show, where they are not the fields' own."""
+        parser = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+        added: set[str] = set()
+        for settings in groups:
+            group = parser.add_argument_group((settings.__doc__ or "").splitlines()[0].rstrip("."))
+            for spec in fields(settings):
+                if spec.name not in added:  # an earlier group may give a flag a wider meaning
+                    added.add(spec.name)
+                    group.add_argument(
+                        flag(spec.name),
+                        default=argparse.SUPPRESS,
+                        **argument_for(spec, getattr(defaults, spec.name, spec.default)),
+                    )
+        self.values: dict[str, Any] = vars(parser.parse_args(argv))
+
+    def given(self, settings: type[Settings]) -> dict[str, Any]:
+        return {spec.name: self.values[spec.name] for spec in fields(settings) if spec.name in self.values}
+
+    def build(self, settings: type[S]) -> S:
+        return settings(**self.given(settings))
+
+
+def argument_for(spec: Any, default: Any) -> dict[str, Any]:
+    kind = (typing.get_args(spec.type) or [spec.type])[0]  # int for `int | None`, str for tuple[str, ...]
+    text = spec.metadata["help"].replace("%", "%%")
+    if kind is bool:
+        action = argparse.BooleanOptionalAction if spec.default is not False else "store_true"
+        return {"action": action, "help": text}
+    if default not in (None, ()):
+        text += f" (default: {default})"
+    choices = spec.metadata.get("choices")
+    argument = {
+        "type": kind,
+        "help": text,
+        "metavar": "|".join(choices) if choices else {int: "N", float: "X"}.get(kind),
+    }
+    if "text" in spec.metadata:
+        argument["type"] = text_argument
+    if isinstance(spec.default, tuple):
+        argument |= {"action": "extend", "nargs": "+"} if "nargs" in spec.metadata else {"action": "append"}
+    return argument
+
+
+def text_argument(value: str) -> str:
+    """Under an ASCII locale Python leaves an argument's other bytes undecoded. Read them as UTF-8."""
+    try:
+        return value.encode("utf-8", "surrogateescape").decode("utf-8")
+    except UnicodeError:
+        raise argparse.ArgumentTypeError("is not UTF-8 text") from None
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run a script, so that what is not a bug ends in one line and no traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows cannot hold Chinese by default
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        sys.exit(130)
+    except (MemoryError, torch.OutOfMemoryError):
+        sys.exit("error: out of memory; use a smaller model, batch or --max-new-tokens")
+    except (UserError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        sys.exit("error: " + " ".join(cause.splitlines()))

@@ -1,0 +1,313 @@
+"""Every setting in the project, as dataclasses that check themselves when they are built.
+
+Each field becomes a command-line flag (`max_seq_len` is `--max-seq-len`), so this file is also
+the reference for what the scripts accept. Try:
+
+    python train.py --help
+    python generate.py --help
+"""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. The scripts print it as one line, with no traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(default: Any, help: str, **limits: Any) -> Any:
+    """A field with its help text and its limits: `min`, `above`, `max` or `choices`."""
+    return field(default=default, metadata={"help": help, **limits})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Holds each field to the limits that `option` gave it."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value, limits = getattr(self, spec.name), spec.metadata
+            if isinstance(spec.default, tuple):  # accept one string or a list as well
+                object.__setattr__(self, spec.name, (value,) if isinstance(value, str) else tuple(value))
+            if value is None:
+                continue
+            must = f"{flag(spec.name)} is {value!r} but must be"
+            if "choices" in limits:
+                require(value in limits["choices"], f"{must} one of {', '.join(limits['choices'])}")
+            elif "min" in limits or "above" in limits:
+                require(isinstance(value, spec.type | int), f"{must} a number of the right kind")
+                require(isinstance(value, int) or math.isfinite(value), f"{must} a finite number")
+                require(value >= limits.get("min", value), f"{must} at least {limits.get('min')}")
+                require(value > limits.get("above", -math.inf), f"{must} above {limits.get('above')}")
+                require(value <= limits.get("max", value), f"{must} at most {limits.get('max')}")
+
+
+@dataclass(frozen=True)
+class ModelConfig(Settings):
+    """The model's shape. DeepSeek-V3's own values are in brackets."""
+
+    vocab_size: int = option(4096, "tokens in the vocabulary [129,280]", min=2)
+    max_seq_len: int = option(256, "context length, and the training window", min=4)
+    dim: int = option(128, "width of the residual stream [7,168]", min=1)
+    n_layers: int = option(3, "layers in the trunk [61]", min=1)
+    n_mtp: int = option(1, "multi-token prediction modules [1]", min=0)
+    tie_embeddings: bool = option(True, "use the embedding as the output head [no]")
+    norm_eps: float = option(1e-6, "epsilon of the RMS norms", above=0)
+    # Multi-head latent attention
+    n_heads: int = option(2, "attention heads [128]", min=1)
+    q_rank: int = option(64, "size of the compressed query; 0 leaves it uncompressed [1,536]", min=0)
+    kv_rank: int = option(64, "size of the cached latent [512]", min=1)
+    nope_dim: int = option(32, "per head, the part of a key that has no position [128]", min=1)
+    rope_dim: int = option(16, "the rotary part of a key, which all heads share [64]", min=2)
+    v_dim: int = option(48, "per head, the size of a value [128]", min=1)
+    rope_theta: float = option(10000.0, "base of the rotary frequencies", above=0)
+    # Mixture of experts
+    n_dense_layers: int = option(1, "leading layers with one plain MLP [3]", min=0)
+    dense_dim: int = option(384, "hidden size of that MLP [18,432]", min=1)
+    n_experts: int = option(4, "routed experts in each other layer [256]", min=1)
+    n_active: int = option(2, "routed experts that one token uses [8]", min=1)
+    n_shared: int = option(1, "experts that every token uses [1]", min=1)
+    expert_dim: int = option(96, "hidden size of an expert [2,048]", min=1)
+    n_groups: int = option(1, "groups that the experts form [8]", min=1)
+    n_active_groups: int = option(1, "groups that one token may draw on [4]", min=1)
+    route_scale: float = option(1.5, "what a token's expert weights add up to [2.5]", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        group, spare = divmod(self.n_experts, self.n_groups)
+        require(self.rope_dim % 2 == 0, "--rope-dim must be even: RoPE turns pairs of numbers")
+        require(self.n_dense_layers <= self.n_layers, "--n-dense-layers must be at most --n-layers")
+        require(not spare, "--n-groups must divide --n-experts")
+        require(self.n_groups == 1 or group >= 2, "--n-groups must leave two experts or more in a group")
+        require(self.n_active_groups <= self.n_groups, "--n-active-groups must be at most --n-groups")
+        reach = group * self.n_active_groups
+        require(self.n_active <= reach, f"--n-active must be at most {reach}, the experts in reach")
+
+    @property
+    def active_weights_per_layer(self) -> int:
+        """About how many weights one token meets in a layer."""
+        queries = (self.q_rank or self.dim) * self.n_heads * (self.nope_dim + self.rope_dim) + self.dim * self.q_rank
+        rest = (
+            self.kv_rank * (self.dim + self.n_heads * (self.nope_dim + self.v_dim))
+            + self.dim * self.n_heads * self.v_dim
+        )
+        return queries + rest + 3 * self.dim * self.expert_dim * (self.n_active + self.n_shared)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
+        unknown = sorted(set(values) - {spec.name for spec in fields(cls)})
+        require(not unknown, f"unknown model settings: {', '.join(unknown)}")
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """The text to train on."""
+
+    data: tuple[str, ...] = option((), "files, folders or globs (default: synthetic stories)", nargs="+")
+    valid: tuple[str, ...] = option((), "validation text (default: the last 10% of --data)", nargs="+")
+    text_field: str = option("text", "the field that holds the text in JSON Lines files")
+    encoding: str | None = option(None, "such as gbk (default: UTF-8, or UTF-16 with a BOM)")
+
+
+@dataclass(frozen=True)
+class TrainConfig(Settings):
+    """How long and how to train."""
+
+    steps: int | None = option(None, "length of the run in optimiser steps", min=1)
+    minutes: float | None = option(None, "length of the run by the clock, in place of --steps", above=0)
+    batch_size: int = option(8, "windows in one forward pass, on each process", min=1)
+    grad_accum: int = option(1, "forward passes in one optimiser step", min=1)
+    lr: float = option(0.01, "peak learning rate of Muon, for the matrices", above=0)
+    adam_lr: float = option(0.006, "peak learning rate of AdamW, for the rest", above=0)
+    weight_decay: float = option(0.1, "weight decay of the matrices and the embedding", min=0)
+    warmup: float = option(0.02, "share of the run in which the learning rate rises", min=0, max=1)
+    decay: float = option(0.7, "share of the run in which it falls to zero", min=0, max=1)
+    grad_clip: float = option(1.0, "largest gradient norm", above=0)
+    mtp_weight: float = option(0.3, "weight of the MTP loss", min=0)
+    balance_weight: float = option(1e-4, "weight of the per-sequence expert balance loss", min=0)
+    bias_rate: float = option(1e-3, "how far a router bias moves in a step", min=0)
+    evals: int = option(5, "evaluations in a run; each also saves", min=1)
+    seed: int = option(0, "seeds the weights and the order of the batches", min=0, max=2**63 - 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not (self.steps and self.minutes), "give --steps or --minutes, not both")
+
+
+@dataclass(frozen=True)
+class RunConfig(Settings):
+    """Where a training run starts, works and saves."""
+
+    out: str = option("checkpoints", "folder for the checkpoints and the log")
+    resume: bool = option(False, "continue the run in --out, with the settings it began with")
+    stop_at: int | None = option(None, "save and pause after this step, as Ctrl-C does", min=1)
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
+    compile: bool = option(False, "train under torch.compile, which needs a C++ compiler")
+
+
+@dataclass(frozen=True)
+class StartConfig(Settings):
+    """What a new model starts from."""
+
+    preset: str = option("tiny", "the shape and the schedule", choices=("tiny", "mini", "base"))
+    init: str | None = option(None, "fine-tune this checkpoint; `bundled` is the bundled model")
+    tokenizer: str | None = option(None, "reuse the tokenizer of this checkpoint or tokenizer.json")
+
+
+# fmt: off
+PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
+    "tiny": (ModelConfig(), TrainConfig(steps=800)),  # minutes on a CPU
+    "mini": (  # the bundled model: hours on a CPU
+        ModelConfig(vocab_size=6144, max_seq_len=512, dim=192, n_layers=8, n_heads=3, q_rank=96,
+                    n_experts=8, expert_dim=128),
+        TrainConfig(steps=5000, batch_size=4, grad_accum=2, lr=0.012, adam_lr=0.006, evals=10),
+    ),
+    "base": (  # for a GPU
+        ModelConfig(vocab_size=16384, max_seq_len=1024, dim=512, n_layers=12, n_heads=8, q_rank=256,
+                    kv_rank=128, nope_dim=64, rope_dim=32, v_dim=96, dense_dim=1536, n_experts=16,
+                    expert_dim=384),
+        TrainConfig(steps=10000, batch_size=16, grad_accum=4, lr=0.004, adam_lr=0.002, evals=20),
+    ),
+}
+# fmt: on
+FINE_TUNING = TrainConfig(steps=120, batch_size=4, lr=0.002, adam_lr=0.001, warmup=0.05)  # with --init
+DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
+
+
+@dataclass(frozen=True)
+class LoadConfig(Settings):
+    """Which model to run, and on what."""
+
+    ckpt: str | None = option(
+        None, "checkpoint, folder, Hugging Face id or `bundled` (default: checkpoints/best.pt, else bundled)"
+    )
+    tokenizer: str | None = option(None, "a tokenizer.json with the same tokens (default: the model's own)")
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
+    engine: str | None = option(None, "default: fused on a CPU with Numba, else torch", choices=("torch", "fused"))
+    attn: str | None = option(None, "run model.py itself, by this attention path", choices=("naive", "absorb"))
+
+
+@dataclass(frozen=True)
+class SampleConfig(Settings):
+    """The distribution to sample from, and when to stop."""
+
+    max_new_tokens: int = option(160, "most tokens to generate", min=0)
+    temperature: float = option(0.8, "divides the logits; 0 is greedy", min=0)
+    top_k: int = option(50, "keep the k likeliest tokens; 0 keeps all", min=0)
+    top_p: float = option(0.95, "keep the fewest tokens that hold this much probability", above=0, max=1)
+    min_p: float = option(0.0, "drop tokens below this share of the likeliest one", min=0, max=1)
+    seed: int = option(0, "the same command and seed give the same text", min=0, max=2**64 - 1)
+    repetition_penalty: float = option(1.0, "scales down logits of prompt and output tokens", min=0.01, max=100)
+    frequency_penalty: float = option(0.0, "taken off a logit each time its token is generated", min=-2, max=100)
+    presence_penalty: float = option(0.0, "taken off a logit once its token is generated", min=-2, max=100)
+    min_tokens: int = option(0, "no end token or stop string before this many tokens", min=0)
+    stop: tuple[str, ...] = option((), "end before this text; repeatable", text=True)
+    ignore_eos: bool = option(False, "go on past the end token")
+    think_budget: int | None = option(None, "tokens allowed in a thinking block before it is closed", min=0)
+    think_start: str = option("<think>", "the text that opens a thinking block", text=True)
+    think_end: str = option("</think>", "the text that closes it", text=True)
+    answer_start: tuple[str, ...] = option((), "what may follow the close; repeatable", text=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.min_tokens <= self.max_new_tokens, "--min-tokens must be at most --max-new-tokens")
+        for name in ("stop", "answer_start"):
+            require(all(getattr(self, name)), f"{flag(name)} must not be empty")
+        for name in ("think_start", "think_end"):
+            require(getattr(self, name), f"{flag(name)} must not be empty")
+            unused = getattr(self, name) != getattr(SampleConfig, name) and not self.watches_thinking
+            require(not unused, f"{flag(name)} does nothing without --think-budget or --answer-start")
+
+    @property
+    def watches_thinking(self) -> bool:
+        return self.think_budget is not None or bool(self.answer_start)
+
+
+MAX_DRAFTS = 64
+
+
+@dataclass(frozen=True)
+class SpecConfig(Settings):
+    """Speculation; any of these turns it on."""
+
+    spec: bool = option(False, "draft several tokens, and verify them in one pass")
+    draft: str | None = option(None, "mtp, ngram or a smaller model (default: mtp, or ngram with no MTP head)")
+    draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
+    verify: str | None = option(
+        None, "default: rejection; topp is lossy", choices=("rejection", "block", "match", "topp")
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        allowed = ("None", "auto", *map(str, range(1, MAX_DRAFTS + 1)))
+        message = f"--draft-length is {self.draft_length!r} but must be auto, or from 1 to {MAX_DRAFTS}"
+        require(str(self.draft_length) in allowed, message)
+        require(self.draft != "", "--draft must not be empty")
+        object.__setattr__(self, "spec", bool(self.spec or self.draft or self.draft_length or self.verify))
+
+
+@dataclass(frozen=True)
+class PromptConfig(Settings):
+    """The prompt and the output."""
+
+    prompt: str | None = option(None, "text to continue (default: the checkpoint's example)", text=True)
+    prompt_file: str | None = option(None, "read the prompt from this file")
+    chat: bool = option(False, "send the prompt as a user's message, in the model's chat template")
+    num_samples: int = option(1, "completions to generate", min=1)
+    json: bool = option(False, "print one JSON line for each sample, in place of the text")
+    trace: bool = option(False, "speculate, and show each round's drafts and verdicts")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.prompt is None or self.prompt_file is None, "give --prompt or --prompt-file, not both")
+
+
+@dataclass(frozen=True)
+class DistillConfig(RunConfig):
+    """The model whose MTP head to fit, and where to work."""
+
+    out: str = option("checkpoints/distilled", "folder for the checkpoints and the log")
+    ckpt: str | None = option(None, "the model (default: checkpoints/best.pt, else the bundled one)")
+    unroll: int = option(3, "drafts in a row to train for", min=1, max=8)
+    own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
+
+
+@dataclass(frozen=True)
+class ExportConfig(Settings):
+    """What to export, and how."""
+
+    ckpt: str | None = option(None, "the model (default: checkpoints/best.pt, else the bundled one)")
+    format: str = option("hf", "a Hugging Face folder, or a GGUF file for llama.cpp", choices=("hf", "gguf"))
+    out: str | None = option(None, "must not exist yet (default: exported/hf or exported/model.gguf)")
+
+
+@dataclass(frozen=True)
+class EvalConfig(Settings):
+    """What to measure."""
+
+    ckpt: tuple[str, ...] = option((), "models (default: checkpoints/best.pt, else the bundled one)", nargs="+")
+    draft: tuple[str, ...] = option((), "drafters: mtp, ngram or models (default: mtp, else ngram)", nargs="+")
+    benchmarks: tuple[str, ...] = option(
+        (), "stories (the default), gsm8k, humaneval, mtbench, or .jsonl and .txt files of prompts", nargs="+"
+    )
+    num_samples: int | None = option(None, "use the first N prompts of each benchmark (default: all)", min=1)
+    quick: bool = option(False, "the same as --num-samples 20")
+    block_size: int | None = option(None, "drafts + 1 (default: 5)", min=2, max=MAX_DRAFTS + 1)
+    chat: bool | None = option(None, "use the model's chat template (default: if it has one)")
+    data_dir: str = option("data", "where benchmark files are looked for, and downloaded to")
+    out: str = option("results", "folder for the results")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not (self.quick and self.num_samples), "give --quick or --num-samples, not both")

@@ -1,0 +1,35 @@
+"""Talking to the user. Results go to standard output; all that is here goes to standard error."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from tqdm import tqdm
+
+from config import UserError
+
+quiet = False  # set on all but one process of a distributed run
+
+
+def note(message: str) -> None:
+    if not quiet:
+        tqdm.write(message, file=sys.stderr)  # which steps around a progress bar
+
+
+def progress_bar(iterable: Any = None, disable: bool = False, **options: Any) -> tqdm:
+    """Redraws seldom when standard error is a file, where each redraw stays."""
+    interval = 0.1 if sys.stderr.isatty() else 15
+    return tqdm(iterable, dynamic_ncols=True, mininterval=interval, maxinterval=30, disable=disable or quiet, **options)
+
+
+def install_line(extra: str) -> str:
+    return f'pip install ".[{extra}]"'
+
+
+def need(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{purpose} needs {module}; in the project's folder, run: {install_line(extra)}") from None

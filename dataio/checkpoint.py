@@ -1,0 +1,111 @@
+"""Checkpoints: one file with the weights, the shape, the tokenizer and an example prompt.
+
+The format is set out in docs/reference.md. It holds only tensors and plain values, and is read
+with `weights_only=True`, so loading one never runs code from it.
+"""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config import ModelConfig, UserError, require
+from dataio.tokenizer import Tokenizer
+from model import DeepSeekFlashMini
+
+FORMAT_VERSION = 1
+BUNDLED = Path(__file__).resolve().parent.parent / "pretrained" / "mini.pt"
+REQUIRED = {"format_version": int, "config": dict, "model": dict, "tokenizer": str, "prompt": str, "trained_on": str}
+
+Checkpoint = dict[str, Any]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which then takes the place of `path` whole or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        yield partial
+        with open(partial, "r+b") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def pack(model: DeepSeekFlashMini, tokenizer: Tokenizer, prompt: str, trained_on: str, **extra: Any) -> Checkpoint:
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    if model.cfg.tie_embeddings:
+        del weights["head.weight"]
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": asdict(model.cfg),
+        "model": weights,
+        "tokenizer": tokenizer.to_json(),
+        "prompt": prompt,
+        "trained_on": trained_on,
+        **extra,
+    }
+
+
+def write(contents: Checkpoint, path: Path) -> None:
+    with replacing(path) as partial, open(partial, "wb") as file:
+        torch.save(contents, file)
+
+
+def locate(path: object, names: tuple[str, ...] = ("best.pt", "last.pt")) -> Path:
+    """The file that a user means by a path, by a folder, or by the word `bundled`."""
+    file = Path(str(path)).expanduser()
+    if str(path) == "bundled" and not file.exists():
+        return BUNDLED
+    if file.is_dir():
+        found = [file / name for name in names if (file / name).is_file()]
+        require(found, f"the folder {path} holds no {' or '.join(names)}")
+        return found[0]
+    require(file.is_file(), f"{path} does not exist; check the path, or make a model with train.py")
+    return file
+
+
+def read(path: object) -> Checkpoint:
+    file = locate(path)
+    with open(file, "rb") as stream, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch remarks on foreign pickles before it refuses them
+        try:
+            contents = torch.load(stream, map_location="cpu", weights_only=True)
+        except Exception:  # a damaged archive can fail in many ways
+            raise UserError(f"{file} is cut short, damaged or no checkpoint; copy or train it again") from None
+    foreign = f"{file} is not a DeepSeek-Flash-Mini checkpoint; use one that train.py wrote"
+    require(isinstance(contents, dict) and isinstance(contents.get("format_version"), int), foreign)
+    version = contents["format_version"]
+    require(version <= FORMAT_VERSION, f"{file} has format {version}, newer than this code; update the code")
+    require(all(isinstance(contents.get(key), kind) for key, kind in REQUIRED.items()), foreign)
+    return contents
+
+
+def build_model(cfg: ModelConfig, weights: dict[str, Tensor], source: object) -> DeepSeekFlashMini:
+    """A float32 model with these weights, in evaluation mode. Widening 16-bit weights is exact."""
+    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random numbers
+        model = DeepSeekFlashMini(cfg)
+    if cfg.tie_embeddings:
+        weights = weights | {"head.weight": weights.get("embed.weight", torch.empty(0))}
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:160]
+        raise UserError(f"the weights in {source} do not fit its configuration: {cause}") from None
+    finite = all(tensor.sum().isfinite() for tensor in model.state_dict().values())
+    require(finite, f"{source} holds weights that are NaN or infinite; use an earlier checkpoint")
+    return model.eval()
+
+
+def unpack(contents: Checkpoint, source: object, **changes: Any) -> tuple[DeepSeekFlashMini, Tokenizer]:
+    cfg = ModelConfig.from_dict(contents["config"] | changes)
+    tokenizer = Tokenizer.from_json(contents["tokenizer"], source)
+    require(tokenizer.vocab_size <= cfg.vocab_size, f"the tokenizer in {source} has more tokens than its model")
+    return build_model(cfg, contents["model"], source), tokenizer

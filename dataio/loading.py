@@ -1,0 +1,63 @@
+"""What --ckpt and --draft may name: a checkpoint, a folder, a Hugging Face id, or `bundled`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from config import require
+from dataio import checkpoint, hub
+from dataio.tokenizer import Tokenizer
+
+TRAINED = "checkpoints/best.pt"
+
+
+def default_model() -> str:
+    return TRAINED if Path(TRAINED).is_file() else "bundled"
+
+
+def is_hugging_face(name: object) -> bool:
+    path = Path(str(name)).expanduser()
+    if path.exists():
+        return (path / "config.json").is_file()
+    looks_like_a_file = path.suffix in (".pt", ".pth", ".json", ".gguf", ".bin", ".safetensors") or path.parent.is_dir()
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name), re.ASCII)) and not looks_like_a_file
+
+
+def open_tokenizer(name: object) -> Tokenizer:
+    if is_hugging_face(name):
+        return hub.load_tokenizer(hub.Repository(str(name)))
+    file = checkpoint.locate(name, names=("tokenizer.json", "best.pt", "last.pt"))
+    is_json = file.suffix == ".json"
+    return Tokenizer.from_json(
+        file.read_text("utf-8-sig", "replace") if is_json else checkpoint.read(file)["tokenizer"], file
+    )
+
+
+def open_model(name: object, tokenizer_path: object = None) -> tuple[Any, Tokenizer, checkpoint.Checkpoint]:
+    """On the CPU. A tokenizer that is named must agree with the model's own."""
+    tokenizer: Tokenizer
+    if is_hugging_face(name):
+        model, tokenizer, contents = hub.load(str(name))
+    else:
+        contents = checkpoint.read(name)
+        model, tokenizer = checkpoint.unpack(contents, name)
+    require(tokenizer.vocab_size <= model.cfg.vocab_size, f"the tokenizer of {name} has more tokens than its model")
+    if tokenizer_path is not None:
+        named = open_tokenizer(tokenizer_path)
+        require(
+            named.same_vocabulary(tokenizer),
+            f"--tokenizer {tokenizer_path} is not the one {name} was trained with; leave it out",
+        )
+        tokenizer.inner.model = named.inner.model
+    return model, tokenizer, contents
+
+
+def open_draft_model(name: str, target_tokenizer: Tokenizer) -> Any:
+    known = name == "bundled" or Path(name).expanduser().exists() or is_hugging_face(name)
+    require(known, f"--draft {name} is not mtp, ngram, an existing checkpoint or a Hugging Face id")
+    model, tokenizer, _ = open_model(name)
+    require(
+        tokenizer.same_vocabulary(target_tokenizer),
+        f"--draft {name} has another vocabulary than the model; train one with: train.py --tokenizer MODEL",
+    )
+    return model

@@ -1,0 +1,216 @@
+"""From documents to batches: hold out validation text, tokenise once into files, and read windows."""
+
+import hashlib
+import json
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import DataConfig, require
+from console import note, progress_bar
+from dataio import corpus, synthetic
+from dataio.checkpoint import replacing
+from dataio.tokenizer import Tokenizer, train_tokenizer
+
+HELD_OUT = 0.1
+MAX_HELD_OUT = 1_000_000  # characters
+STRETCH = 100_000  # smaller files are pooled to this many characters before their end is held out
+TOKENIZER_SAMPLE = 12_000_000  # characters; more takes memory and hardly changes the merges
+CACHE_VERSION = 1
+
+
+@dataclass
+class Corpus:
+    tokenizer: Tokenizer
+    train: np.ndarray  # memory-mapped token ids
+    valid: np.ndarray
+    valid_bytes: int
+    prompt: str
+    description: str
+    fingerprint: str  # of the text, to notice when it changes
+
+
+class Split:
+    """Decides, for each document, how many of its characters are for training and for validation.
+
+    Without validation files, the end of each file is held out, so that every source has a part in
+    it. All copies of a document are cut at the same place, so no copy gives held-out text away.
+    """
+
+    def __init__(self, cfg: DataConfig, train_files: list[Path], valid_files: list[Path]) -> None:
+        self.cfg, self.files = cfg, valid_files + train_files
+        digests, sizes, file_ends = array("Q"), array("q"), []
+        self.n_bytes = 0
+        for file in self.files:
+            for document in corpus.read_documents(file, cfg.text_field, cfg.encoding):
+                digest, size = hashlib.blake2b(digest_size=8), 0
+                for piece in document:
+                    digest.update(data := piece.encode())
+                    size, self.n_bytes = size + len(piece), self.n_bytes + len(data)
+                digests.append(int.from_bytes(digest.digest(), "little"))
+                sizes.append(size)
+            file_ends.append(len(sizes))
+        self.fingerprint = hashlib.sha256(digests.tobytes() + str((file_ends, len(valid_files))).encode()).hexdigest()
+
+        _, firsts, kinds = np.unique(np.array(digests), return_index=True, return_inverse=True)
+        original = firsts[kinds]  # each document's first copy
+        self.is_first = original == np.arange(len(sizes))
+        cuts = np.array(sizes)
+        if valid_files:
+            cuts[: file_ends[len(valid_files) - 1]] = 0
+        else:
+            cuts = cut_ends(cuts * self.is_first, file_ends)
+        self.cuts = cuts[original]
+
+    def pieces(self, held_out: bool) -> Iterator[str | None]:
+        """One side's text, with None before each document."""
+        cfg = self.cfg
+        documents = (doc for file in self.files for doc in corpus.read_documents(file, cfg.text_field, cfg.encoding))
+        for document, cut, is_first in zip(documents, self.cuts, self.is_first, strict=False):
+            started = False
+            for piece in document if is_first or not held_out else ():
+                part = piece[cut:] if held_out else piece[:cut]
+                cut = max(0, cut - len(piece))
+                if part and not started:
+                    started = True
+                    yield None
+                if part:
+                    yield part
+
+    def sample(self) -> Iterator[str]:
+        """Training text for the tokenizer, spread evenly over the corpus."""
+        stride = 1 + int(self.cuts.sum()) // TOKENIZER_SAMPLE
+        return islice(filter(None, self.pieces(held_out=False)), 0, None, stride)
+
+
+def cut_ends(sizes: np.ndarray, file_ends: list[int]) -> np.ndarray:
+    """The characters that each document keeps for training once the end of each file is held out."""
+    share = min(HELD_OUT, MAX_HELD_OUT / max(1, sizes.sum()))
+    offsets = np.concatenate([[0], sizes.cumsum()])
+    cuts, first = sizes.copy(), 0
+    for end in file_ends:
+        stretch = offsets[end] - offsets[first]
+        if stretch >= STRETCH or end == len(sizes):
+            boundary = offsets[end] - round(stretch * share)
+            cuts[first:end] = np.clip(boundary - offsets[first:end], 0, sizes[first:end])
+            first = end
+    return cuts
+
+
+def suitable_vocab(n_bytes: int) -> int:
+    """Grows with the root of the corpus, as a token that is seldom seen is never learnt."""
+    return max(512, round(1.5 * n_bytes**0.5 / 256) * 256)
+
+
+def write_tokens(pieces: Iterator[str | None], tokenizer: Tokenizer, path: Path) -> int:
+    """Documents with the end-of-text token before, between and after them. Returns the text's bytes."""
+    n_bytes = 0
+    with replacing(path) as partial, open(partial, "wb") as file:
+        with progress_bar(desc=f"tokenising {path.stem}", unit="B", unit_scale=True, delay=2) as bar:
+            while batch := list(islice(pieces, 512)):
+                texts = [piece for piece in batch if piece]
+                encoded = iter(tokenizer.inner.encode_batch_fast(texts, add_special_tokens=False))
+                ids = [token for piece in batch for token in (next(encoded).ids if piece else [tokenizer.eos_id])]
+                np.array(ids, token_type(tokenizer)).tofile(file)
+                size = sum(len(text.encode()) for text in texts)
+                n_bytes += size
+                bar.update(size)
+        np.array([tokenizer.eos_id], token_type(tokenizer)).tofile(file)
+    return n_bytes
+
+
+def token_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+
+
+def opening_words(split: Split) -> str:
+    """The start of the training text, to serve as the checkpoint's example prompt."""
+    text = next(split.sample(), "").lstrip()
+    clause = re.match(r".{3,40}?[,，:：。\n]|.{1,32}(?=\s)|.{1,12}", text)
+    return clause.group().rstrip() if clause else ""
+
+
+def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: bool = False) -> Corpus:
+    """Tokenise into `out`/tokens, unless that holds this very text already.
+
+    `vocabulary` is a tokenizer, or the size of one to train; `fit_vocab` lowers it for a small corpus.
+    """
+    folder = out / "tokens"
+    train_files, valid_files = (corpus.find_files(paths, cfg.encoding) for paths in (cfg.data, cfg.valid))
+    folder.mkdir(parents=True, exist_ok=True)
+    names = ", ".join(file.name for file in train_files[:3]) + (" and more" if len(train_files) > 3 else "")
+    split = Split(cfg, train_files or [synthetic.write_stories(folder / "synthetic.txt")], valid_files)
+    if isinstance(vocabulary, int) and fit_vocab:
+        vocabulary = min(vocabulary, suitable_vocab(split.n_bytes))
+
+    index = folder / "corpus.json"
+    saved = json.loads(index.read_text("utf-8")) if index.exists() else {}
+    same_tokens = (
+        saved.get("vocab_size") == vocabulary
+        if isinstance(vocabulary, int)
+        else saved.get("tokenizer") == vocabulary.to_json()
+    )
+    if not same_tokens or saved.get("key") != [CACHE_VERSION, split.fingerprint]:
+        index.write_text("{}")  # what is here stops being valid now
+        note(f"tokenising {split.n_bytes / 1e6:.2f} MB of text")
+        tokenizer = train_tokenizer(split.sample(), vocabulary) if isinstance(vocabulary, int) else vocabulary
+        write_tokens(split.pieces(held_out=False), tokenizer, folder / "train.bin")
+        saved = {
+            "key": [CACHE_VERSION, split.fingerprint],
+            "vocab_size": vocabulary if isinstance(vocabulary, int) else None,
+            "tokenizer": tokenizer.to_json(),
+            "valid_bytes": write_tokens(split.pieces(held_out=True), tokenizer, folder / "valid.bin"),
+        }
+        with replacing(index) as partial:
+            partial.write_text(json.dumps(saved), "utf-8")
+
+    tokenizer = Tokenizer.from_json(saved["tokenizer"], index)
+    train, valid = (np.memmap(folder / name, token_type(tokenizer), "r") for name in ("train.bin", "valid.bin"))
+    prompt, description = (opening_words(split), names) if cfg.data else (synthetic.PROMPT, synthetic.DESCRIPTION)
+    return Corpus(tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint)
+
+
+def check_size(data: Corpus, window: int) -> None:
+    require(
+        len(data.train) > window,
+        f"the training text is too short: {len(data.train) - 1} tokens once validation text is set aside, and one "
+        f"window needs {window}; add text or lower --max-seq-len",
+    )
+    require(data.valid_bytes, "the validation text is empty; give --valid some text, or leave it out")
+
+
+@lru_cache(maxsize=2)
+def epoch_starts(n_tokens: int, window: int, seed: int, epoch: int) -> np.ndarray:
+    """Where one pass's windows start: shuffled, and shifted so that each pass cuts the text anew."""
+    rng = np.random.default_rng([seed, epoch])
+    spare = n_tokens - 1 - window * windows_per_epoch(n_tokens, window)
+    return rng.permutation(windows_per_epoch(n_tokens, window)) * window + rng.integers(spare + 1)
+
+
+def windows_per_epoch(n_tokens: int, window: int) -> int:
+    return max(1, (n_tokens - 1) // window - 1)  # one is left over, as room for the shift
+
+
+def train_batch(tokens: np.ndarray, window: int, seed: int, first: int, count: int) -> Tensor:
+    """Windows `first` onwards of an endless fixed order, [count, window + 1]. There is no state to save."""
+    places = (divmod(i, windows_per_epoch(len(tokens), window)) for i in range(first, first + count))
+    starts = (epoch_starts(len(tokens), window, seed, epoch)[i] for epoch, i in places)
+    return torch.from_numpy(np.stack([tokens[start : start + window + 1] for start in starts]).astype(np.int64))
+
+
+def valid_batches(tokens: np.ndarray, window: int, batch_size: int) -> Iterator[Tensor]:
+    """Windows that predict every token but the first exactly once."""
+    whole = (len(tokens) - 1) // window
+    for first in range(0, whole, batch_size):
+        rows = [tokens[i * window : (i + 1) * window + 1] for i in range(first, min(first + batch_size, whole))]
+        yield torch.from_numpy(np.stack(rows).astype(np.int64))
+    if len(tokens) - whole * window > 1:
+        yield torch.from_numpy(tokens[None, whole * window :].astype(np.int64))

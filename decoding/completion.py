@@ -1,0 +1,94 @@
+"""Where tokens become text. Both loops feed this one token at a time, and it alone decides to stop."""
+
+import codecs
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from config import SampleConfig
+from dataio.tokenizer import Tokenizer
+from decoding.interfaces import Round
+
+
+class Completion:
+    """Iterate over it for the text as it comes. After that, `meta` has the result and its statistics."""
+
+    def __init__(
+        self, prompt_ids: list[int], limit: int, cfg: SampleConfig, tokenizer: Tokenizer, **labels: str
+    ) -> None:
+        self.prompt_ids, self.limit, self.cfg, self.tokenizer, self.labels = prompt_ids, limit, cfg, tokenizer, labels
+        self.tokens: Iterator[int] = iter(())  # the loop that feeds it
+        self.ids: list[int] = []
+        self.chunks: list[str] = []
+        self.rounds: list[tuple[int, int, int]] = []  # (tokens before it, drafted, accepted)
+        self.finish_reason = ""
+        self.seconds = 0.0
+        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # waits for a character's last byte
+        self.held = ""  # text that may yet turn out to be the start of a stop string
+        # SentencePiece spells a text's first word with a space that is not part of the text.
+        self.drop_space = not tokenizer.byte_level and not any(map(tokenizer.visible, prompt_ids))
+
+    def __iter__(self) -> Iterator[str]:
+        while not self.finish_reason:
+            began = time.perf_counter()
+            chunk = self.add(next(self.tokens)) if len(self.ids) < self.limit else ""
+            if not self.finish_reason and len(self.ids) == self.limit:
+                self.finish_reason = "length" if self.limit == self.cfg.max_new_tokens else "context"
+            if self.finish_reason:
+                self.tokens = iter(())  # lets go of the loop, and so of its caches
+                if self.finish_reason != "stop":
+                    chunk += self.held  # the bytes of a character that was cut short are dropped
+            self.seconds += time.perf_counter() - began
+            if chunk:
+                self.chunks.append(chunk)
+                yield chunk
+
+    def add(self, token: int) -> str:
+        """The text that is safe to show after this token."""
+        self.ids.append(token)
+        if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
+            self.finish_reason = "eos"
+            return ""
+        text = self.held + self.utf8.decode(self.tokenizer.visible(token))
+        if self.drop_space and text:
+            text, self.drop_space = text.removeprefix(" "), False
+
+        stops = self.cfg.stop
+        if len(self.ids) > self.cfg.min_tokens:
+            # A stop must end in the new text. The first to end wins, however the text is split into tokens.
+            starts = ((text.find(stop, max(0, len(self.held) - len(stop) + 1)), len(stop)) for stop in stops)
+            if found := [(start + size, start) for start, size in starts if start >= 0]:
+                self.finish_reason = "stop"
+                return text[: min(found)[1]]
+        begun = (n for stop in stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n]))
+        safe = len(text) - max(begun, default=0)
+        self.held = text[safe:]
+        return text[:safe]
+
+    def count(self, round: Round) -> None:
+        self.rounds.append((len(self.ids), len(round.drafts), round.accepted))
+
+    def finish(self) -> dict[str, Any]:
+        for _ in self:
+            pass
+        return self.meta
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        tokens, rounds = len(self.ids), len(self.rounds)
+        drafted, accepted = sum(r[1] for r in self.rounds), sum(r[2] for r in self.rounds)
+        return {
+            "text": "".join(self.chunks),
+            "ids": self.ids,
+            "prompt_ids": self.prompt_ids,
+            "tokens": tokens,
+            "seconds": self.seconds,
+            "tok_per_s": tokens / self.seconds if tokens else 0.0,
+            **self.labels,
+            "rounds": rounds,
+            "drafted": drafted,
+            "accepted": accepted,
+            "accept_rate": accepted / drafted if drafted else 0.0,
+            "accept_length": tokens / rounds if rounds else 1.0 if tokens else 0.0,
+            "finish_reason": self.finish_reason,
+        }

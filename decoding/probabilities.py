@@ -1,0 +1,60 @@
+"""From logits to the distribution that a token is drawn from.
+
+Plain decoding, drafting and verifying all call `probabilities`, and it depends on nothing but its
+arguments. That is why every control means the same with speculation as without.
+"""
+
+import numpy as np
+
+from config import SampleConfig, require
+from decoding.history import History
+
+
+def probabilities(logits: np.ndarray, history: History) -> np.ndarray:
+    # Some models pad their vocabulary with rows that spell nothing.
+    scores = controlled(logits[: history.vocab_size], history)
+    tokens, weights = filtered(scores, history.cfg)
+    distribution = np.zeros(history.vocab_size)
+    distribution[tokens] = weights / weights.sum()
+    return distribution
+
+
+def controlled(logits: np.ndarray, history: History) -> np.ndarray:
+    """Penalties and masks. A mask is a score of -inf."""
+    cfg, scores = history.cfg, logits.astype(np.float64)
+    if history.generated < cfg.min_tokens:
+        scores[history.eos_ids] = -np.inf
+    if cfg.repetition_penalty != 1:  # dividing a negative logit would reward the repeat
+        lowered = np.where(scores < 0, scores * cfg.repetition_penalty, scores / cfg.repetition_penalty)
+        scores = np.where(history.in_prompt | (history.counts > 0), lowered, scores)
+    if cfg.frequency_penalty or cfg.presence_penalty:
+        scores -= history.counts * cfg.frequency_penalty + (history.counts > 0) * cfg.presence_penalty
+    if history.thinking:
+        scores[history.thinking.forbidden()] = -np.inf
+    return scores
+
+
+def filtered(scores: np.ndarray, cfg: SampleConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Temperature, top-k, top-p and min-p, in that order: the tokens left, and their weights."""
+    best = scores.argmax()
+    require(np.isfinite(scores[best]), "the model's logits are NaN or infinite; its weights are damaged")
+    if cfg.temperature == 0:
+        return np.array([best]), np.ones(1)
+
+    tokens = top_k(scores, cfg.top_k) if 0 < cfg.top_k < len(scores) else np.arange(len(scores))
+    gaps = np.maximum(scores[tokens] - scores[best], -800 * cfg.temperature)  # e^-800 is 0; beyond lies overflow
+    weights = np.exp(gaps / cfg.temperature)  # the likeliest token's is 1
+    keep = weights >= cfg.min_p
+    if cfg.top_p < 1:
+        total = weights.sum()
+        # Tokens below this floor cannot reach the nucleus even all together, so need no sorting.
+        order = (keep & (weights >= (1 - cfg.top_p) * total / len(weights))).nonzero()[0]
+        order = order[(-weights[order]).argsort(kind="stable")]
+        keep = order[: weights[order].cumsum().searchsorted(cfg.top_p * total) + 1]
+    return tokens[keep], weights[keep]
+
+
+def top_k(scores: np.ndarray, k: int) -> np.ndarray:
+    """Ties go to the lower token, as they do in greedy decoding."""
+    tokens = (scores >= np.partition(scores, -k)[-k]).nonzero()[0]
+    return tokens if len(tokens) == k else tokens[(-scores[tokens]).argsort(kind="stable")[:k]]

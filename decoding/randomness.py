@@ -1,0 +1,56 @@
+"""The one source of randomness in decoding. Tests swap in one that walks every branch."""
+
+import numpy as np
+
+
+class Randomness:
+    """Every draw is fresh, which the rejection and block rules depend on."""
+
+    def __init__(self, seed: int, sample: int = 0) -> None:
+        self.stream = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(sample,)))
+
+    def uniform(self) -> float:
+        """In [0, 1)."""
+        return self.stream.random()
+
+    def flip(self, chance: float) -> bool:
+        """Strictly less, so that a chance of 0 never comes up."""
+        return bool(self.uniform() < chance)
+
+    def choose(self, weights: np.ndarray, position: int) -> int:
+        """A token for `position`, in proportion to its weight. A token of weight 0 is never a candidate."""
+        candidates = (weights > 0).nonzero()[0]
+        edges = weights[candidates].cumsum()
+        return int(candidates[edges[:-1].searchsorted(self.uniform() * edges[-1], side="right")])
+
+
+class SharedNoise(Randomness):
+    """Draws by argmax(log weight + Gumbel noise), with noise fixed by (seed, sample, position, token).
+
+    Whoever draws for a position meets the same noise, so similar distributions tend to give the same
+    token. For plain decoding and the match rule only: the other rules would be biased by it.
+    """
+
+    def __init__(self, seed: int, sample: int = 0) -> None:
+        super().__init__(seed, sample)
+        self.key = int(self.stream.integers(2**64, dtype=np.uint64))
+
+    def choose(self, weights: np.ndarray, position: int) -> int:
+        candidates = (weights > 0).nonzero()[0]
+        if len(candidates) == 1:
+            return int(candidates[0])
+        bits = scramble(candidates.astype(np.uint64) + np.uint64((self.key + (position << 32)) % 2**64))
+        uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+        # Gumbel noise is -log(-log u), so this is the same argmax without the outer logarithm.
+        return int(candidates[(weights[candidates] / -np.log(uniform)).argmax()])
+
+
+MIXING = [(0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)]
+
+
+def scramble(counters: np.ndarray) -> np.ndarray:
+    """SplitMix64's output at these counters: noise for the candidates alone, not the whole vocabulary."""
+    for factor, shift in MIXING:
+        counters *= np.uint64(factor)
+        counters ^= counters >> np.uint64(shift)
+    return counters

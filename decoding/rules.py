@@ -1,0 +1,57 @@
+"""The verification rules beside `rejection_rule` in generate.py, which is the one to read first."""
+
+import numpy as np
+
+from decoding.interfaces import Distribution
+from decoding.randomness import Randomness
+
+
+def residual(p: Distribution, q: Distribution, weight: float = 1.0) -> Distribution:
+    """(weight p - q)+, not normalised: the probability that drafting from q leaves unserved."""
+    return np.maximum(weight * p - q, 0.0)
+
+
+def block_rule(
+    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+) -> tuple[int, int]:
+    """Judge the drafts as a whole, so that a likely one can make up for an unlikely one before it.
+
+    Exact, and on average never keeps fewer than rejection (Sun et al., arXiv:2403.10444).
+    """
+    w = [1.0]  # w[i] is the chance that the first i drafts are kept
+    for i, draft in enumerate(drafts):
+        w.append(min(1.0, w[i] * p[i][draft] / q[i][draft]))
+    if rng.flip(w[-1]):
+        return len(drafts), rng.choose(p[-1], position + len(drafts))
+    for kept in reversed(range(len(drafts))):  # the longest run that passes wins; at 0, w is 1 and it must
+        rest = residual(p[kept], q[kept], w[kept])
+        mass = rest.sum()
+        if w[kept] == 1 or rng.flip(mass / (mass + 1 - w[kept])):
+            break
+    return kept, rng.choose(rest if mass > 0 else p[kept], position + kept)
+
+
+def match_rule(
+    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+) -> tuple[int, int]:
+    """The target draws its own tokens, and drafts are kept while they agree.
+
+    With `SharedNoise` these are the very draws that plain decoding makes, so the text is the same.
+    """
+    for i, draft in enumerate(drafts):
+        if (token := rng.choose(p[i], position + i)) != draft:
+            return i, token
+    return len(drafts), rng.choose(p[-1], position + len(drafts))
+
+
+def topp_rule(
+    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+) -> tuple[int, int]:
+    """LOSSY, and here as a warning: keep any draft among the best 5 tokens that the filters left.
+
+    Each token looks plausible, yet how often it appears is now up to the drafter, not the target.
+    """
+    kept = 0
+    while kept < len(drafts) and (chance := p[kept][drafts[kept]]) > 0 and (p[kept] > chance).sum() < 5:
+        kept += 1
+    return kept, rng.choose(p[kept], position + kept)

@@ -1,0 +1,76 @@
+"""How kernels are compiled, and where the result is kept."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import torch
+from numba.core import event
+
+from console import note
+
+F = TypeVar("F", bound=Callable[..., Any])
+HERE = Path(__file__).resolve().parent
+# Sums may be reordered, which is what lets them be vectorised. NaN and infinity keep their meaning.
+OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: F, **options: Any) -> F:
+    """Compiled as part of whichever entry point calls it."""
+    compiled = numba.njit(function, **OPTIONS, **options)
+    # Left alone, Numba compiles a function anew for each constant that it is called with.
+    specialise = compiled.get_call_template
+    compiled.get_call_template = lambda args, named: specialise(tuple(map(numba.types.unliteral, args)), named)
+    return cast(F, compiled)
+
+
+def inlined(function: F) -> F:
+    return kernel(function, forceinline=True, no_cpython_wrapper=True)
+
+
+def threaded(function: F) -> F:
+    """Its `prange` loop is shared among the cores."""
+    return kernel(function, parallel=True)
+
+
+def entry_point(function: F) -> F:
+    """Called from Python, and cached on disk together with all that it calls.
+
+    Numba would notice a change in the entry point's own file only, so the folder is named after them all.
+    """
+    sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(HERE.glob("*.py")))).hexdigest()[:12]
+    config: Any = numba.config
+    chosen = config.CACHE_DIR
+    config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{sources}")
+    try:
+        return kernel(function, cache=True)  # falls back on the user's cache folder
+    except RuntimeError:  # nowhere to write: compile on every run
+        return kernel(function)
+    finally:
+        config.CACHE_DIR = chosen
+
+
+class CompileNotice(event.Listener):
+    shown = False
+
+    def on_start(self, event: object) -> None:
+        if not self.shown:
+            self.shown = True
+            note("compiling the fused engine's kernels, which takes up to a minute; later runs reuse them")
+
+    def on_end(self, event: object) -> None:
+        pass
+
+
+@contextmanager
+def warming_up() -> Iterator[None]:
+    """Around an engine's first step, which compiles its kernels or loads them."""
+    threads = torch.get_num_threads()  # follows OMP_NUM_THREADS, and leaves hyperthreads out
+    numba.set_num_threads(min(threads, cast(Any, numba.config).NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that torch shares
+    with event.install_listener("numba:compile", CompileNotice()):
+        yield

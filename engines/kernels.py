@@ -1,0 +1,263 @@
+"""The arithmetic of a forward step, as Numba kernels. Read this after model.py.
+
+PyTorch spends microseconds on calling each operator, and a small model's step is hundreds of tiny
+ones. Compiling the whole step into one function leaves only the arithmetic. Nearly all of that is
+`matmul`, and speculation pays only if `matmul` does five tokens for little more than one.
+
+Activations are float32 matrices with a row for each token. Weights stay in 16 bits if they came
+that way, which halves the memory to read, and are widened in registers.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from numpy import float32 as f32
+from numpy import ndarray as Array
+
+from engines.jit import inlined, kernel, threaded
+from engines.simd import LANES, fma, load, load_one, prefetch, splat, store, totals
+
+ROWS = 4  # weight rows in a tile
+THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
+PARTS = 64  # into which a threaded product is cut
+L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
+
+
+def as_weights(tensor: torch.Tensor) -> Array:
+    """The same memory, in the types of simd.py."""
+    tensor = tensor.detach().contiguous()
+    bits = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype)
+    return (tensor.view(bits) if bits else tensor.float()).numpy()
+
+
+def as_floats(tensor: torch.Tensor) -> Array:
+    return tensor.detach().float().contiguous().numpy()
+
+
+# ---- The matrix product ------------------------------------------------------------------------
+
+
+@inlined
+def fma4(four: Any, one: Any, sums: Any) -> Any:
+    return (
+        fma(four[0], one, sums[0]),
+        fma(four[1], one, sums[1]),
+        fma(four[2], one, sums[2]),
+        fma(four[3], one, sums[3]),
+    )
+
+
+@inlined
+def put(out: Array, token: int, row: int, sums: Any) -> None:
+    out[token, row], out[token, row + 1], out[token, row + 2], out[token, row + 3] = totals(sums)
+
+
+@inlined
+def tile(x: Array, w: Array, out: Array, token: int, row: int, n: int) -> None:
+    """Dot products of 4 weight rows with n <= 3 tokens, over the columns that fill whole vectors.
+
+    Each weight is loaded and widened once and then serves n tokens. The twelve running sums take
+    twelve of AVX2's sixteen registers. Callers give a constant n, so the `if`s are compiled away.
+    """
+    zero = splat(f32(0))
+    first = second = third = (zero, zero, zero, zero)
+    for vector in range(x.shape[1] // LANES):
+        k = vector * LANES
+        prefetch(w, row + 2 * ROWS, ROWS * k)  # a later tile's weights, while this one computes
+        weights = load(w, row, k), load(w, row + 1, k), load(w, row + 2, k), load(w, row + 3, k)
+        first = fma4(weights, load(x, token, k), first)
+        if n > 1:
+            second = fma4(weights, load(x, token + 1, k), second)
+        if n > 2:
+            third = fma4(weights, load(x, token + 2, k), third)
+    put(out, token, row, first)
+    if n > 1:
+        put(out, token + 1, row, second)
+    if n > 2:
+        put(out, token + 2, row, third)
+
+
+@kernel
+def matmul(x: Array, w: Array, out: Array, begin: int, end: int) -> None:
+    """out[:, begin:end] = x @ w[begin:end].T
+
+    Tokens are the inner loop, so weights come from memory once and from the cache after that.
+    """
+    tokens, width = x.shape
+    tiled_end, tiled_width = end - (end - begin) % ROWS, width - width % LANES
+    batch = max(12, L2_FLOATS // width // 3 * 3)
+    for first in range(0, tokens, batch):
+        last = min(first + batch, tokens)
+        for row in range(begin, tiled_end, ROWS):
+            token = first
+            while token < last:
+                left = last - token
+                if left == 1:
+                    tile(x, w, out, token, row, 1)
+                    token += 1
+                elif left == 2 or left == 4:
+                    tile(x, w, out, token, row, 2)
+                    token += 2
+                else:
+                    tile(x, w, out, token, row, 3)
+                    token += 3
+
+    # What the tiles left over, when a size is no multiple of theirs.
+    for row in range(begin if tiled_width < width else tiled_end, end):
+        for token in range(tokens):
+            total = out[token, row] if row < tiled_end else f32(0)
+            for k in range(tiled_width if row < tiled_end else 0, width):
+                total += x[token, k] * load_one(w, row, k)
+            out[token, row] = total
+
+
+@threaded
+def matmul_on_all_cores(x: Array, w: Array, out: Array) -> None:
+    rows = len(w)
+    share = (rows + PARTS * ROWS - 1) // (PARTS * ROWS) * ROWS
+    for part in prange(PARTS):
+        matmul(x, w, out, min(part * share, rows), min((part + 1) * share, rows))
+
+
+@kernel
+def linear(x: Array, w: Array) -> Array:
+    """x @ w.T"""
+    out = np.empty((len(x), len(w)), f32)
+    if len(x) * w.size < THREADED_WORK:
+        matmul(x, w, out, 0, len(w))
+    else:
+        matmul_on_all_cores(x, w, out)
+    return out
+
+
+@kernel
+def blend(shares: Array, rows: Array, out: Array) -> None:
+    """out = shares @ rows[: shares' width, : out's width]: for each line, a weighted sum of rows."""
+    count, width = shares.shape[1], out.shape[1]
+    tiled_width = width - width % (4 * LANES)
+    zero = splat(f32(0))
+    for line in range(len(out)):
+        for k in range(0, tiled_width, 4 * LANES):
+            sums = (zero, zero, zero, zero)
+            for i in range(count):
+                four = (
+                    load(rows, i, k),
+                    load(rows, i, k + LANES),
+                    load(rows, i, k + 2 * LANES),
+                    load(rows, i, k + 3 * LANES),
+                )
+                sums = fma4(four, splat(shares[line, i]), sums)
+            for part in range(4):
+                store(out, line, k + part * LANES, sums[part])
+        for k in range(tiled_width, width):
+            total = f32(0)
+            for i in range(count):
+                total += shares[line, i] * load_one(rows, i, k)
+            out[line, k] = total
+
+
+# ---- Everything else ---------------------------------------------------------------------------
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """e^x = 2^n e^r with r small. Unlike the C library's, this one vectorises. Within 3e-7."""
+    x = min(max(x, f32(-87)), f32(87))
+    n = np.floor(x * f32(1.442695041) + f32(0.5))
+    r = x - n * f32(0.6931471806)
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
+    series = f32(1) + r * (f32(1) + r * (f32(1 / 2) + r * (f32(1 / 6) + r * series)))
+    return series * np.int32((np.int32(n) + 127) << 23).view(f32)
+
+
+@kernel
+def embed(table: Array, tokens: Array) -> Array:
+    out = np.empty((len(tokens), table.shape[1]), f32)
+    for i, token in enumerate(tokens):
+        if not 0 <= token < len(table):
+            raise IndexError("a token is outside the model's vocabulary")
+        for k in range(table.shape[1]):
+            out[i, k] = load_one(table, token, k)
+    return out
+
+
+@kernel
+def columns(x: Array, first: int, count: int) -> Array:
+    """x[:, first : first + count], copied so that its rows lie end to end."""
+    out = np.empty((len(x), count), f32)
+    paste(out, 0, x, first, count)
+    return out
+
+
+@kernel
+def paste(target: Array, at: int, source: Array, first: int, count: int) -> None:
+    """target[:, at : at + count] = source[:, first : first + count]"""
+    for i in range(len(source)):
+        for k in range(np.uintp(count)):  # unsigned, or each index is tested for being negative
+            target[i, np.uintp(at) + k] = source[i, np.uintp(first) + k]
+
+
+@kernel
+def add(x: Array, change: Array) -> None:
+    for i in range(len(x)):
+        for k in range(x.shape[1]):
+            x[i, k] += change[i, k]
+
+
+@kernel
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    """Of the first len(weight) columns."""
+    out = np.empty((len(x), len(weight)), f32)
+    for i in range(len(x)):
+        squares = f32(0)
+        for k in range(len(weight)):
+            squares += x[i, k] * x[i, k]
+        scale = f32(1 / np.sqrt(squares / len(weight) + eps))
+        for k in range(len(weight)):
+            out[i, k] = x[i, k] * scale * weight[k]
+    return out
+
+
+@kernel
+def rotate(x: Array, first: int, stride: int, gap: int, turns: Array) -> None:
+    """RoPE in place. Pair j of a row is at column first + j * stride, and `gap` further on."""
+    for i in range(len(x)):
+        for j in range(turns.shape[1]):
+            k, cos, sin = first + j * stride, turns[i, j, 0], turns[i, j, 1]
+            x[i, k], x[i, k + gap] = x[i, k] * cos - x[i, k + gap] * sin, x[i, k] * sin + x[i, k + gap] * cos
+
+
+@kernel
+def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
+    gates, hidden = linear(x, gate), linear(x, up)
+    for i in range(len(x)):
+        for k in range(len(gate)):
+            hidden[i, k] *= gates[i, k] / (f32(1) + exp(-gates[i, k]))
+    return linear(hidden, down)
+
+
+@kernel
+def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, heads: int, scale: float) -> None:
+    """Causal attention for `heads` heads that share keys and values. Line i is a head of token i // heads."""
+    for first in range(0, len(queries), 24):  # a few lines at a time, so that the scores stay small
+        last = min(first + 24, len(queries))
+        scores = np.empty((last - first, start + (last - 1) // heads + 1), f32)
+        matmul(queries[first:last], keys, scores, 0, scores.shape[1])
+        for line in range(last - first):
+            softmax(scores[line], start + (first + line) // heads + 1, f32(scale))
+        blend(scores, values, out[first:last])
+
+
+@kernel
+def softmax(scores: Array, seen: int, scale: Any) -> None:
+    """In place, over the first `seen` scores. The others become 0."""
+    top, total = scores[0], f32(0)
+    for t in range(seen):
+        top = max(top, scores[t])
+    for t in range(seen):
+        scores[t] = exp((scores[t] - top) * scale)
+        total += scores[t]
+    for t in range(len(scores)):
+        scores[t] = scores[t] / total if t < seen else f32(0)

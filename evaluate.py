@@ -1,0 +1,177 @@
+"""Measure drafters: accepted length, speed-up and accuracy, beside plain decoding on the same prompts.
+
+    python evaluate.py --draft mtp ngram
+    python evaluate.py --ckpt HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --benchmarks gsm8k humaneval mtbench --quick --temperature 0
+
+Each sample is saved as it finishes. After an interruption the same command carries on.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import cli
+from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
+from console import note, progress_bar
+from dataio import checkpoint
+from dataio.loading import default_model, is_hugging_face
+from dataio.prompts import tokenise_prompt
+from evaluation import report, scoring
+from evaluation.prompt_sets import Question, load_questions, request_for
+from generate import Generator
+
+PLAIN = ""  # in place of a drafter's name
+
+
+class Journal:
+    """Finished samples, one on each line, in a file named after everything that they depend on."""
+
+    def __init__(self, out: Path, identity: object) -> None:
+        self.path = out / f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.jsonl"
+        text = self.path.read_bytes() if self.path.exists() else b""
+        lines = text.split(b"\n")[:-1]  # a kill may have left half a line
+        self.done = {tuple(entry["key"]): entry["runs"] for entry in map(json.loads, lines)}
+        with open(self.path, "ab") as file:
+            file.truncate(text.rfind(b"\n") + 1)
+        if self.done:
+            note(f"carrying on from the {len(self.done)} samples in {self.path}")
+
+    def add(self, key: tuple[str, str, int], runs: dict[str, scoring.Sample] | None) -> None:
+        with open(self.path, "a", encoding="utf-8") as file:
+            print(json.dumps({"key": key, "runs": runs}), file=file)
+        self.done[key] = runs
+
+
+@dataclass
+class Subject:
+    """One model, and how it is asked."""
+
+    name: str
+    drafters: list[str]
+    chat: bool
+    about: dict[str, Any]
+
+
+def answer(
+    generator: Generator, subject: Subject, benchmark: str, question: Question, index: int,
+    sampling: dict[str, Any], speculation: dict[str, Any],
+) -> dict[str, scoring.Sample] | None:  # fmt: skip
+    """Plain decoding and each drafter in turn, so that a drifting clock treats all alike. None if it does not fit."""
+    runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.drafters)}
+    for _ in question.turns:
+        answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
+        ids = tokenise_prompt(request_for(benchmark, question.turns, answers, subject.chat), generator.tokenizer)
+        if len(ids) >= generator.context:
+            return None
+        for name, turns in runs.items():
+            options = sampling if name == PLAIN else sampling | speculation | {"draft": name}
+            completion = generator.stream(ids, index, **options)
+            meta = completion.finish()
+            turns.append(
+                {key: meta[key] for key in ("text", "ids", "seconds", "finish_reason")} | {"rounds": completion.rounds}
+            )
+    return runs
+
+
+def write_result(
+    subject: Subject, drafter: str, benchmarks: dict[str, list[Question]], journal: Journal,
+    settings: dict[str, Any], stem: str,
+) -> list[report.Row]:  # fmt: skip
+    """The JSON file of one model with one drafter."""
+    result = {"model": subject.name, "drafter": drafter, "block_size": settings["block_size"], "complete": True}
+    result["settings"] = settings | subject.about | {"chat": subject.chat}
+    for name, questions in benchmarks.items():
+        keys = {(subject.name, name, index): question for index, question in enumerate(questions)}
+        tried = [(question, journal.done[key]) for key, question in keys.items() if key in journal.done]
+        references = [question.reference or "" for question, runs in tried if runs]
+        ours, plain = ([runs[who] for _, runs in tried if runs] for who in (drafter, PLAIN))
+        result["complete"] &= len(tried) == len(questions)
+        result[name] = figures = scoring.figures(ours, plain, greedy=not settings["temperature"])
+        figures["num_too_long"] = len(tried) - len(ours)
+        if name == "gsm8k":
+            figures["accuracy"], figures["plain"]["accuracy"] = (scoring.accuracy(x, references) for x in (ours, plain))
+        if name == "humaneval":
+            with open(f"{stem}-humaneval.jsonl", "w", encoding="utf-8") as file:
+                for task, (turn,) in zip(references, ours, strict=True):
+                    code = scoring.code_completion(turn["text"], subject.chat)
+                    print(json.dumps({"task_id": task, "completion": code}), file=file)
+    Path(f"{stem}.json").write_text(json.dumps(result, indent=2), "utf-8")
+    note(f"wrote {stem}.json")
+    return [(subject.name, drafter, name, result[name]) for name in benchmarks]
+
+
+def fresh_stem(out: Path) -> Path:
+    stamp = f"eval-{datetime.now():%Y%m%d-%H%M%S}"
+    while any(out.glob(stamp + "*")):
+        stamp += "x"
+    return out / stamp
+
+
+def changed_at(name: str) -> list[int]:
+    """So that samples from a checkpoint's earlier self are not taken for its own."""
+    path = Path(name).expanduser()
+    if is_hugging_face(name):
+        return [file.stat().st_mtime_ns for file in sorted(path.glob("*.safetensors"))]
+    return [checkpoint.locate(name).stat().st_mtime_ns] if path.exists() or name == "bundled" else []
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = cli.Flags(__doc__, EvalConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
+    cfg, sampling = flags.build(EvalConfig), asdict(flags.build(SampleConfig))
+    load = {name: value for name, value in flags.given(LoadConfig).items() if name != "ckpt"}
+    require(not (cfg.block_size and "draft_length" in flags.values), "give --block-size or --draft-length, not both")
+    length = flags.values.get("draft_length", (cfg.block_size or 5) - 1)
+    speculation = {"draft_length": length, "verify": flags.values.get("verify", "rejection")}
+    SpecConfig(**speculation)
+    settings = sampling | speculation | {"block_size": None if length == "auto" else int(length) + 1}
+
+    limit, data_dir, out = (
+        20 if cfg.quick else cfg.num_samples,
+        Path(cfg.data_dir).expanduser(),
+        Path(cfg.out).expanduser(),
+    )
+    benchmarks = {name: load_questions(name, data_dir)[:limit] for name in cfg.benchmarks or ["stories"]}
+    models = list(dict.fromkeys(cfg.ckpt or [default_model()]))
+    out.mkdir(parents=True, exist_ok=True)
+    journal = Journal(
+        out, (models, cfg.draft, cfg.chat, load, settings, benchmarks, [changed_at(m) for m in (*models, *cfg.draft)])
+    )
+
+    subjects, stem = [], fresh_stem(out)
+    try:
+        for model in models:
+            generator = Generator.load(model, **load)
+            chat = bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
+            drafters = list(dict.fromkeys(cfg.draft or [generator.default_drafter]))
+            subject = Subject(model, drafters, chat, {"engine": generator.engine, "device": str(generator.device)})
+            for drafter in drafters:  # load and warm up before any clock starts
+                generator.stream("Hello", draft=drafter, max_new_tokens=4).finish()
+            subjects.append(subject)
+            for name, questions in benchmarks.items():
+                for index, question in enumerate(progress_bar(questions, desc=name, unit="prompt")):
+                    if (model, name, index) not in journal.done:
+                        journal.add(
+                            (model, name, index),
+                            answer(generator, subject, name, question, index, sampling, speculation),
+                        )
+            del generator  # before the next model needs the memory
+        journal.path.rename(f"{stem}-samples.jsonl")
+    finally:
+        if journal.done and subjects:
+            rows, pairs = [], [(subject, drafter) for subject in subjects for drafter in subject.drafters]
+            for number, pair in enumerate(pairs, start=1):
+                rows += write_result(*pair, benchmarks, journal, settings, str(stem) + f"-{number}" * (len(pairs) > 1))
+            report.chart(rows, Path(f"{stem}.png"))
+            if too_long := sum(runs is None for runs in journal.done.values()):
+                note(f"{too_long} prompt(s) did not fit the context and were left out")
+            print(report.table(rows))
+        elif not journal.done:
+            journal.path.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,1 @@
+"""The parts of evaluate.py: prompt sets, scoring and the report."""

@@ -1,0 +1,131 @@
+"""The benchmarks' prompts: built in, from local files, or downloaded from their publishers."""
+
+import hashlib
+import http.client
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from config import UserError, require
+from console import note
+from dataio.checkpoint import replacing
+from dataio.corpus import is_json_lines, open_text, read_json_lines
+
+MAX_FILE = 50_000_000  # bytes
+AS_UTF8 = "save it as UTF-8"
+
+
+@dataclass(frozen=True)
+class Question:
+    turns: tuple[str, ...]
+    reference: str | None = None  # GSM8K's answer, or HumanEval's task id
+
+
+@dataclass(frozen=True)
+class Source:
+    files: tuple[str, ...]  # names to look for; a download is saved under the last
+    url: str
+    sha256: str
+
+
+GITHUB = "https://raw.githubusercontent.com"
+SOURCES = {
+    "gsm8k": Source(
+        ("test.jsonl",),
+        f"{GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl",
+        "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+    ),
+    "humaneval": Source(
+        ("test.jsonl", "test.jsonl.gz", "HumanEval.jsonl", "HumanEval.jsonl.gz"),
+        f"{GITHUB}/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d/data/HumanEval.jsonl.gz",
+        "b796127e635a67f93fb35c04f4cb03cf06f38c8072ee7cee8833d7bee06979ef",
+    ),
+    "mtbench": Source(
+        ("question.jsonl",),
+        f"{GITHUB}/lm-sys/FastChat/0e6d3e4beaab66f4d3f93db72541a4abab8af28d/fastchat/llm_judge/data/mt_bench/question.jsonl",
+        "119565adbab82227089cefdb44c8d7e2cf04dc0a0ec233634c82e7d4e2a944f7",
+    ),
+}
+# Written for this project. English and Chinese alternate, so that any first few hold both.
+STORIES = (
+    "Once upon a time", "在深夜，",
+    "One day, a little dog", "那年冬天，",
+    "Tom and his sister went to", "母亲站在门口，",
+    "The old tree in the garden", "我回到故乡的时候，",
+    "It was raining, so", "他想了一想，说：",
+    "A small bird could not", "街上的人渐渐少了，",
+    "Mia opened the box and", "第二天早晨，",
+    "There was a king who", "窗外下着雨，",
+    '"Can I play too?" asked', "这是一个很小的村子，",
+    "Late at night, the cat", "她没有回答，",
+)  # fmt: skip
+
+
+def load_questions(name: str, data_dir: Path) -> list[Question]:
+    if name == "stories":
+        return [Question((text,)) for text in STORIES]
+    path = locate(name, data_dir) if name in SOURCES else Path(name).expanduser()
+    require(path.is_file(), f"--benchmarks {name} is neither a file nor one of stories, {', '.join(SOURCES)}")
+    require(path.stat().st_size <= MAX_FILE, f"{path} is over {MAX_FILE // 10**6} MB; give fewer prompts")
+    if is_json_lines(path):
+        questions = [as_question(record, name, where) for where, record in read_json_lines(path, remedy=AS_UTF8)]
+    else:
+        require(path.suffix.lower() == ".txt", f"{path} must be .jsonl, or .txt with one prompt on each line")
+        with open_text(path, remedy=AS_UTF8) as lines:
+            questions = [Question((line.strip(),)) for line in lines if line.strip()]
+        require(not any("\0" in question.turns[0] for question in questions), f"{path} is not text; {AS_UTF8}")
+    require(questions, f"{path} holds no prompts")
+    return questions
+
+
+def as_question(record: Any, benchmark: str, where: str) -> Question:
+    fields = record if isinstance(record, dict) else {"prompt": record}
+    found = next((fields[key] for key in ("turns", "prompt", "question", "text") if fields.get(key)), None)
+    turns: list[Any] = found if isinstance(found, list) else [found]
+    require(
+        all(isinstance(turn, str) for turn in turns),
+        f'{where} has no text under "prompt", "question", "text" or "turns"',
+    )
+    key = {"gsm8k": "answer", "humaneval": "task_id"}.get(benchmark)
+    require(key is None or key in fields, f'{where} has no "{key}"')
+    # JSON can spell half of a surrogate pair, which is no character.
+    return Question(tuple(turn.encode(errors="replace").decode() for turn in turns), str(fields[key]) if key else None)
+
+
+def locate(name: str, data_dir: Path) -> Path:
+    source = SOURCES[name]
+    paths = [data_dir / name / file for file in source.files]
+    return next((path for path in paths if path.is_file()), None) or download(source, paths[-1])
+
+
+def download(source: Source, path: Path) -> Path:
+    by_hand = f"save {source.url} as {path}, or point --data-dir at a copy"
+    try:
+        with urllib.request.urlopen(source.url, timeout=20) as response:
+            data = response.read(MAX_FILE)
+    except (OSError, http.client.HTTPException) as error:
+        raise UserError(f"{path} is missing and cannot be downloaded ({error}); {by_hand}") from None
+    require(hashlib.sha256(data).hexdigest() == source.sha256, f"the download for {path} fails its checksum; {by_hand}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
+    note(f"downloaded {path}")
+    return path
+
+
+def request_for(benchmark: str, turns: tuple[str, ...], answers: list[str], chat: bool) -> str | list[dict[str, str]]:
+    """The prompt for the next turn, given the answers to those before it."""
+    templates = {
+        ("gsm8k", True): "{}\nReason step by step, and end with the final answer as a number.",
+        ("gsm8k", False): "Question: {}\nAnswer:",
+        (
+            "humaneval",
+            True,
+        ): "Complete this Python function. Give the whole function in one code block.\n```python\n{}```",
+    }
+    asked = [templates.get((benchmark, chat), "{}").format(turn) for turn in turns]
+    texts = [text for pair in zip(asked, answers, strict=False) for text in pair] + [asked[len(answers)]]
+    if not chat:
+        return "\n\n".join(texts)
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]

@@ -1,0 +1,186 @@
+"""Write a model for other runtimes.
+
+python export.py --format hf      # a folder for transformers, which --ckpt also reads
+python export.py --format gguf    # a file for llama.cpp
+"""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tokenizers
+import torch
+from torch import Tensor
+
+import cli
+from config import ExportConfig, ModelConfig, require
+from console import need, note
+from dataio.loading import default_model, open_model
+from dataio.tokenizer import END_OF_TEXT, Tokenizer
+from model import DeepSeekFlashMini
+from zoo.deepseek_hf import hf_config, to_hf
+
+
+def write_hf(
+    weights: dict[str, Tensor], cfg: ModelConfig, tokenizer: Tokenizer, about: dict[str, str], out: Path
+) -> None:
+    safetensors = need("safetensors.torch", "hub", "--format hf")
+    out.mkdir()
+    tensors = {name: weight.clone() for name, weight in to_hf(weights, cfg).items()}  # experts share a stack
+    safetensors.save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
+
+    ends = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    files: dict[str, dict[str, Any]] = {
+        # float32 is what this project computes in, whatever the weights are stored in.
+        "config.json": hf_config(cfg) | ends | {"dtype": "float32", "flashmini": about},
+        "generation_config.json": ends | {"pad_token_id": tokenizer.eos_id},
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": END_OF_TEXT,
+            "eos_token": END_OF_TEXT,
+            "split_special_tokens": True,
+            "model_max_length": cfg.max_seq_len,
+        },
+    }
+    for name, contents in files.items():
+        (out / name).write_text(json.dumps(contents, indent=2, ensure_ascii=False), "utf-8")
+    inner = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"{END_OF_TEXT} $A", special_tokens=[(END_OF_TEXT, tokenizer.bos_id or 0)]
+    )
+    inner.save(str(out / "tokenizer.json"))
+
+
+GGUF_NAMES = {
+    "attn_norm.weight": "attn_norm.weight",
+    "attn.q_down.weight": "attn_q_a.weight",
+    "attn.q_norm.weight": "attn_q_a_norm.weight",
+    "attn.q_up.weight": "attn_q_b.weight",
+    "attn.kv_down.weight": "attn_kv_a_mqa.weight",
+    "attn.kv_norm.weight": "attn_kv_a_norm.weight",
+    "attn.out.weight": "attn_output.weight",
+    "mlp_norm.weight": "ffn_norm.weight",
+    "mlp.router.weight": "ffn_gate_inp.weight",
+    "mlp.router.bias": "exp_probs_b.bias",
+    **{f"mlp.{ours}{part}": f"ffn_{part}{theirs}.weight" for part in ("gate", "up", "down")
+       for ours, theirs in [("", ""), ("shared.", "_shexp"), ("experts.", "_exps")]},
+}  # fmt: skip
+
+
+def gguf_tensors(weights: dict[str, Tensor], cfg: ModelConfig) -> dict[str, Tensor]:
+    """The trunk only. llama.cpp runs the absorbed path, so U_K and U_V are stored apart."""
+    tensors = {
+        "token_embd.weight": weights["embed.weight"],
+        "output_norm.weight": weights["norm.weight"],
+        "output.weight": weights["head.weight"],
+    }
+    for i in range(cfg.n_layers):
+        present = {ours: theirs for ours, theirs in GGUF_NAMES.items() if f"blocks.{i}.{ours}" in weights}
+        tensors |= {f"blk.{i}.{theirs}": weights[f"blocks.{i}.{ours}"] for ours, theirs in present.items()}
+        u_k, u_v = (
+            weights[f"blocks.{i}.attn.kv_up.weight"].unflatten(0, (cfg.n_heads, -1)).split([cfg.nope_dim, cfg.v_dim], 1)
+        )
+        tensors |= {f"blk.{i}.attn_k_b.weight": u_k.mT, f"blk.{i}.attn_v_b.weight": u_v}
+    return tensors
+
+
+def write_gguf(
+    weights: dict[str, Tensor], cfg: ModelConfig, tokenizer: Tokenizer, about: dict[str, str], out: Path
+) -> None:
+    gguf = need("gguf", "gguf", "--format gguf")
+    require(cfg.q_rank, "llama.cpp needs a compressed query, and this model has --q-rank 0; use --format hf")
+    require(
+        cfg.norm_eps == 1e-6, "llama.cpp has one epsilon for all norms, so it needs --norm-eps 1e-6; use --format hf"
+    )
+    description = json.loads(tokenizer.to_json())
+    splits_as_gpt2 = description["pre_tokenizer"].get("use_regex") and not description["normalizer"]
+    require(splits_as_gpt2, "--format gguf needs a tokenizer that train.py made; use --format hf")
+    tokens = [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in range(cfg.vocab_size)]
+    settings = {
+        "name": "DeepSeek-Flash-Mini",
+        "description": f"Trained on {about['trained_on']}",
+        "vocab_size": cfg.vocab_size,
+        "context_length": cfg.max_seq_len,
+        "embedding_length": cfg.dim,
+        "block_count": cfg.n_layers,
+        "layer_norm_rms_eps": cfg.norm_eps,
+        "head_count": cfg.n_heads,
+        "head_count_kv": 1,
+        "q_lora_rank": cfg.q_rank,
+        "kv_lora_rank": cfg.kv_rank,
+        "key_length": cfg.kv_rank + cfg.rope_dim,
+        "value_length": cfg.kv_rank,
+        "key_length_mla": cfg.nope_dim + cfg.rope_dim,
+        "value_length_mla": cfg.v_dim,
+        "rope_dimension_count": cfg.rope_dim,
+        "rope_freq_base": cfg.rope_theta,
+        "leading_dense_block_count": cfg.n_dense_layers,
+        "feed_forward_length": cfg.dense_dim,
+        "expert_count": cfg.n_experts,
+        "expert_used_count": cfg.n_active,
+        "expert_shared_count": cfg.n_shared,
+        "expert_feed_forward_length": cfg.expert_dim,
+        "expert_group_count": cfg.n_groups,
+        "expert_group_used_count": cfg.n_active_groups,
+        "expert_weights_scale": cfg.route_scale,
+        "expert_weights_norm": True,
+        "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "gpt-2",
+        "token_list": tokens,
+        "token_types": [
+            gguf.TokenType.CONTROL if i in tokenizer.added else gguf.TokenType.NORMAL for i in range(len(tokens))
+        ],
+        "token_merges": [" ".join(pair) for pair in description["model"]["merges"]],
+        "bos_token_id": tokenizer.bos_id,
+        "eos_token_id": tokenizer.eos_id,
+        "add_bos_token": True,
+    }
+    writer = gguf.GGUFWriter(out, "deepseek2")
+    for name, value in settings.items():
+        getattr(writer, f"add_{name}")(value)
+    # Always float32: given 16-bit weights llama.cpp rounds activations too. llama-quantize can narrow it.
+    for name, tensor in gguf_tensors(weights, cfg).items():
+        writer.add_tensor(name, tensor.float().contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def export(ckpt: str, format: str, out: Path) -> None:
+    """`out` appears whole or not at all, and never replaces anything."""
+    require(
+        not out.exists() or out.is_dir() and not any(out.iterdir()),
+        f"{out} exists already; remove it or choose another --out",
+    )
+    model, tokenizer, contents = open_model(ckpt)
+    require(
+        isinstance(model, DeepSeekFlashMini), f"{ckpt} is not a DeepSeek-Flash-Mini model; only those can be exported"
+    )
+    if any(weight.dtype == torch.bfloat16 for weight in contents["model"].values()):
+        model.bfloat16()  # back to how it was stored
+    about = {key: contents[key] for key in ("prompt", "trained_on")}
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+        partial = Path(scratch) / "partial"
+        {"hf": write_hf, "gguf": write_gguf}[format](model.state_dict(), model.cfg, tokenizer, about, partial)
+        if out.is_dir():
+            out.rmdir()
+        partial.rename(out)
+
+
+def main(argv: list[str] | None = None) -> None:
+    cfg = cli.Flags(__doc__, ExportConfig, argv=argv).build(ExportConfig)
+    ckpt = cfg.ckpt or default_model()
+    out = Path(cfg.out or {"hf": "exported/hf", "gguf": "exported/model.gguf"}[cfg.format]).expanduser().absolute()
+    if cfg.format == "gguf" and out.is_dir():
+        out /= "model.gguf"
+    export(ckpt, cfg.format, out)
+    note(f"wrote {ckpt} to {out}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,24 @@
+"""usage: flashmini generate|train|distill|evaluate|export [--help] [flags]"""
+
+import importlib
+import sys
+
+import cli
+from config import require
+
+
+def dispatch() -> None:
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        return print(__doc__)
+    require(name in ("generate", "train", "distill", "evaluate", "export"), f"there is no command {name!r}; {__doc__}")
+    sys.argv[0] = f"flashmini {name}"
+    importlib.import_module(f"flashmini.{name}").main()
+
+
+def main() -> None:
+    cli.run(dispatch)
+
+
+if __name__ == "__main__":
+    main()

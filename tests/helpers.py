@@ -1,0 +1,132 @@
+"""Tiny models, tokenizers and drafters that the tests share."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import tokenizers
+import torch
+
+from config import ModelConfig
+from dataio.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, train_tokenizer
+from decoding.interfaces import one_hot
+from generate import Generator
+from model import Cache, DeepSeekFlashMini
+
+ROOT = Path(__file__).resolve().parent.parent
+EOS = 0
+
+# No two sizes are equal, so a mix-up between them cannot go unnoticed.
+ODD = ModelConfig(
+    vocab_size=53, max_seq_len=48, dim=28, n_layers=2, n_heads=3, q_rank=14, kv_rank=20, nope_dim=12, rope_dim=4,
+    v_dim=10, dense_dim=37, n_experts=6, n_active=2, expert_dim=9, route_scale=1.7, rope_theta=500.0, norm_eps=1e-5,
+)  # fmt: skip
+SHAPES = {
+    "odd": ODD,
+    "plain query": replace(ODD, q_rank=0, tie_embeddings=False, n_dense_layers=0, n_mtp=0),
+    "groups": replace(ODD, n_experts=8, n_groups=4, n_active_groups=2, n_active=3, n_shared=2, n_mtp=2, kv_rank=41),
+}
+
+
+def random_model(cfg, seed=0, **changes):
+    """With norm weights that are not 1 and router biases that are not 0."""
+    torch.manual_seed(seed)
+    model = DeepSeekFlashMini(replace(cfg, **changes)).eval().requires_grad_(False)
+    for name, tensor in model.state_dict().items():
+        if "norm" in name:
+            tensor.uniform_(0.5, 1.5)
+        elif name.endswith("bias"):
+            tensor.uniform_(-0.2, 0.2)
+        elif name != "head.weight":
+            tensor.mul_(2)
+    return model
+
+
+@cache
+def byte_tokenizer():
+    return train_tokenizer([], 257)
+
+
+@cache
+def toy_tokenizer(*pieces):
+    """Token 0 is the end of text, and token i + 1 is pieces[i]."""
+    spell = {byte: char for char, byte in BYTE_OF.items()}
+    names = [END_OF_TEXT] + ["".join(spell[byte] for byte in piece.encode()) for piece in pieces]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens([END_OF_TEXT])
+    return Tokenizer(inner)
+
+
+class TableModel:
+    """Its logits are `table(tokens so far)`. It keeps those tokens in the cache, so a wrong rollback shows."""
+
+    def __init__(self, table, vocab_size, context=256):
+        self.table = cache(lambda tokens: np.array(table(tokens), np.float32))
+        self.cfg = SimpleNamespace(
+            vocab_size=vocab_size, max_seq_len=context, n_mtp=0, n_layers=1, dim=1, active_weights_per_layer=1
+        )
+
+    def to(self, device):
+        return self
+
+    def new_cache(self, capacity):
+        return Cache(torch.empty(capacity, 1, dtype=torch.long))
+
+    def forward_trunk(self, tokens, cache, n_logits):
+        rows, start = cache.rows.numpy()[:, 0], cache.claim(tokens.shape[1])
+        rows[start : cache.length] = tokens.numpy()[0]
+        ends = range(cache.length - n_logits + 1, cache.length + 1)
+        return tokens[..., None], torch.from_numpy(np.array([[self.table(tuple(rows[:end].tolist())) for end in ends]]))
+
+
+def random_table(vocab_size, seed, spread=1.0, **options):
+    return TableModel(
+        lambda t: np.random.default_rng([seed, len(t), *t]).normal(0, spread, vocab_size), vocab_size, **options
+    )
+
+
+def constant_table(probabilities):
+    """Never says the end token: probabilities[i] is for token i + 1."""
+    with np.errstate(divide="ignore"):
+        logits = np.log([0, *probabilities])
+    return TableModel(lambda _: logits, len(logits))
+
+
+def reciting(script, vocab_size, n_prompt=1):
+    """Says `script` after the prompt, and then its last token for ever."""
+    return TableModel(lambda t: 50 * one_hot(script[min(len(t) - n_prompt, len(script) - 1)], vocab_size), vocab_size)
+
+
+def generator_for(model, tokenizer, drafter=None, device="cpu", **options):
+    """On the torch engine. `drafter` is then available as draft="other"."""
+    generator = Generator(model, tokenizer, device, **{"engine": "torch"} | options)
+    generator.draft_models["other"] = drafter or generator.model
+    return generator
+
+
+UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+
+
+def complete(generator, prompt=(EOS,), sample=0, **options):
+    """`meta`, having checked that the streamed chunks join to its text."""
+    completion = generator.stream(prompt if isinstance(prompt, str) else list(prompt), sample, **UNFILTERED | options)
+    streamed = "".join(completion)
+    assert streamed == completion.meta["text"]
+    return completion.meta
+
+
+def outcome(meta):
+    return tuple(meta["ids"]), meta["text"], meta["finish_reason"]
+
+
+def script(name, *arguments, env=None, **options):
+    command = [sys.executable, str(ROOT / name), *map(str, arguments)]
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=env, timeout=600, **options)

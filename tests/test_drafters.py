@@ -1,0 +1,139 @@
+"""A drafter's faults leave the text right and only lower acceptance, so these look at its own output."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from helpers import EOS, ODD, byte_tokenizer, complete, generator_for, outcome, random_model, reciting, toy_tokenizer
+
+import generate
+from config import UserError
+from dataio import checkpoint
+from dataio.tokenizer import train_tokenizer
+from distill import unrolled
+from generate import Generator
+
+TOKENS = toy_tokenizer(*"abcdefg")
+ENGINES = ["torch", pytest.param("fused", marks=pytest.mark.slow)]
+
+
+def forced_rounds(monkeypatch, generator, keeps, prompt, **options):
+    """Run the real loop with a rule that keeps keeps[i] drafts in round i. Yields (tokens before, drafts, q, p)."""
+    rounds, script = [], iter(keeps)
+
+    def rule(drafts, q, p, rng, position):
+        rounds.append((position, drafts, q, p))
+        return next(script), rng.choose(p[0], position)
+
+    monkeypatch.setitem(generate.RULES, "rejection", rule)
+    completion = generator.stream(prompt, temperature=1, top_k=0, top_p=1, ignore_eos=True, **options)
+    tokens = prompt + list(islice(completion.tokens, sum(keeps) + len(keeps)))
+    assert len(rounds) == len(keeps)
+    return [(tokens[:position], *rest) for position, *rest in rounds]
+
+
+def softmax(logits):
+    return logits.double().softmax(-1).numpy()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("n_mtp", [1, 2, 3])
+def test_after_any_rollback_p_and_q_equal_the_training_path(monkeypatch, n_mtp, engine):
+    model = random_model(ODD, vocab_size=8, n_mtp=n_mtp)
+    generator = generator_for(model, TOKENS, engine=engine)
+    for before, drafts, q, p in forced_rounds(monkeypatch, generator, [4, 0, 2, 4, 1, 0, 0, 3], [1, 2], draft_length=4):
+        tokens = torch.tensor([[*before, *drafts]])
+        hidden, logits = model.forward_trunk(tokens)
+        np.testing.assert_allclose(p, softmax(logits[0, -5:]), atol=1e-5)
+        expected = [step[0, len(before) - 2] for step in unrolled(model, hidden, tokens, steps=4)]
+        np.testing.assert_allclose(q, softmax(torch.stack(expected)), atol=1e-5)
+        for depth in range(n_mtp):  # and as train.py runs the modules
+            hidden, logits = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 :], depth=depth)
+            np.testing.assert_allclose(q[depth], softmax(logits[0, len(before) - 2]), atol=1e-5)
+
+
+def test_a_draft_model_has_no_hole_in_its_cache(monkeypatch):
+    drafter = random_model(ODD, seed=1, vocab_size=8)
+    generator = generator_for(random_model(ODD, vocab_size=8), TOKENS, drafter)
+    for before, drafts, q, _ in forced_rounds(
+        monkeypatch, generator, [3, 0, 2, 3, 3, 1], [1], draft="other", draft_length=3
+    ):
+        logits = drafter.forward_trunk(torch.tensor([before + drafts[:-1]]))[1]
+        np.testing.assert_allclose(q, softmax(logits[0, -3:]), atol=1e-5)
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block", "match"])
+def test_a_model_drafting_for_itself_is_always_accepted(rule):
+    generator = generator_for(random_model(ODD, vocab_size=8), TOKENS)
+    meta = complete(generator, draft="other", draft_length=3, verify=rule, ignore_eos=True, frequency_penalty=0.5)
+    assert meta["accepted"] == meta["drafted"] > 30
+
+
+def test_lookup_copies_what_followed_last_time():
+    generator = generator_for(reciting([3, 4, 5, 1, 2] * 4, 8, n_prompt=7), TOKENS)
+    meta = complete(generator, [1, 2, 3, 4, 5, 1, 2], temperature=0, draft="ngram", draft_length=9, max_new_tokens=20)
+    assert (meta["rounds"], meta["accept_rate"]) == (2, 1.0)
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "ngram", "other"])
+def test_nothing_leaks_between_prompts(drafter):
+    def fresh():
+        return generator_for(random_model(ODD, vocab_size=8), TOKENS, random_model(ODD, seed=1, vocab_size=8))
+
+    def run(generator, prompt):
+        meta = complete(generator, prompt, draft=drafter, ignore_eos=True, presence_penalty=1, max_new_tokens=20)
+        return [meta[key] for key in ("ids", "rounds", "drafted", "accepted")]
+
+    used = fresh()
+    run(used, [1, 2, 3] * 9)
+    assert run(used, [3, 1]) == run(fresh(), [3, 1])
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "ngram", "other"])
+@pytest.mark.parametrize("length", [10, 30, 31])
+def test_drafts_never_cross_a_context(drafter, length):
+    model, short = (random_model(ODD, seed=size, vocab_size=8, max_seq_len=size) for size in (32, 16))
+    generator = generator_for(model, TOKENS, short)
+    request = {"prompt": ([1, 2] * 16)[:length], "temperature": 0, "ignore_eos": True}
+    meta = complete(generator, draft=drafter, draft_length=5, **request)
+    assert outcome(meta) == outcome(complete(generator, **request))
+    assert (meta["tokens"], meta["finish_reason"]) == (32 - length, "context")
+
+
+def test_vocabularies_must_match_but_padding_need_not():
+    ours, theirs = train_tokenizer(["ab ab ab"], 258), train_tokenizer(["cd cd cd"], 258)
+    for name, tokenizer, size in [("other.pt", theirs, 258), ("padded.pt", ours, 300)]:
+        contents = checkpoint.pack(random_model(ODD, vocab_size=size), tokenizer, "", "")
+        checkpoint.write(contents, checkpoint.Path(name))
+    generator = Generator(random_model(ODD, vocab_size=264), ours, "cpu", engine="torch")
+    with pytest.raises(UserError, match="another vocabulary"):
+        generator.stream("a", draft="other.pt")
+    meta = complete(generator, "a", draft="padded.pt", draft_length=3, ignore_eos=True)
+    assert meta["accepted"] and max(meta["ids"]) < 258
+
+
+def test_accepted_length():
+    target = reciting([1, 2, 3, 4, 5, EOS, 6], 8)
+    options = {"temperature": 0, "draft": "other", "draft_length": 3}
+    assert complete(generator_for(target, TOKENS), **options)["accept_length"] == 3.0
+    wrong = complete(generator_for(target, TOKENS, reciting([7], 8)), **options)
+    assert (wrong["accept_length"], wrong["accept_rate"]) == (1.0, 0.0)
+    assert complete(generator_for(target, TOKENS), max_new_tokens=0, **options)["accept_length"] == 0
+
+
+def test_auto_length_follows_acceptance():
+    def run(drafter):
+        target = reciting([1], 8)
+        target.cfg.n_layers = 20  # so that a draft is cheap beside it
+        return complete(generator_for(target, TOKENS, drafter), temperature=0, draft="other", max_new_tokens=250)
+
+    assert run(reciting([1], 8))["accept_length"] > 6
+    assert run(reciting([2], 8))["drafted"] < 60
+
+
+def test_a_model_without_a_head_drafts_by_lookup():
+    generator = generator_for(random_model(ODD, vocab_size=257, n_mtp=0), byte_tokenizer())
+    assert complete(generator, "ababab", spec=True, draft_length=2)["drafted"]
+    with pytest.raises(UserError, match="--draft mtp needs a model with an MTP head"):
+        generator.stream("a", draft="mtp")

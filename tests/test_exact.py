@@ -1,0 +1,167 @@
+"""The proof by enumeration: walk every branch of the real loop, and add up the probabilities."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from helpers import complete, constant_table, generator_for, outcome, random_table, toy_tokenizer
+
+import generate
+from decoding import rules
+from decoding.drafters import ModelDrafter
+from decoding.probabilities import probabilities
+
+TOKENS = toy_tokenizer("a", "b", "<", ">")
+A, B, OPEN, CLOSE = 1, 2, 3, 4
+
+
+class Walker:
+    """Stands in for `Randomness`. Follows `path`, then takes each first branch and notes the others."""
+
+    def __init__(self, path, unexplored):
+        self.path, self.unexplored, self.depth, self.chance = path, unexplored, 0, 1.0
+
+    def choose(self, weights, position=None):
+        if self.depth == len(self.path):
+            first, *others = np.flatnonzero(weights).tolist()
+            self.unexplored += [[*self.path, other] for other in others]
+            self.path.append(first)
+        branch = self.path[self.depth]
+        self.depth += 1
+        self.chance *= weights[branch] / np.sum(weights)
+        return branch
+
+    def flip(self, chance):
+        return bool(self.choose([1 - min(chance, 1), min(chance, 1)]))
+
+
+def every_branch(run):
+    totals, unexplored = defaultdict(float), [[]]
+    while unexplored:
+        walker = Walker(unexplored.pop(), unexplored)
+        result = run(walker)
+        totals[result] += walker.chance
+    assert sum(totals.values()) == pytest.approx(1, abs=1e-12)
+    return totals
+
+
+def distribution(generator, **options):
+    def run(walker):
+        patch.setattr(generate, "Randomness", lambda *_: walker)
+        patch.setattr(generate, "SharedNoise", lambda *_: walker)
+        return outcome(complete(generator, **options))
+
+    with pytest.MonkeyPatch.context() as patch:
+        return every_branch(run)
+
+
+def largest_error(generator, settings, **speculation):
+    plain = distribution(generator, **settings)
+    speculative = distribution(generator, **settings, **{"draft": "other"} | speculation)
+    assert len(plain) > 3
+    return max(abs(plain.get(key, 0) - speculative.get(key, 0)) for key in plain.keys() | speculative.keys())
+
+
+def pair():
+    """A drafter that is like the target, but not the same."""
+    target, noise = random_table(5, seed=1, spread=0.7), random_table(5, seed=2, spread=0.5)
+    drafter = random_table(5, seed=0)
+    drafter.table = lambda tokens: target.table(tokens) + noise.table(tokens)
+    return generator_for(target, TOKENS, drafter)
+
+
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.6, "presence_penalty": 0.3}
+THINKING = {"think_budget": 1, "think_start": "<", "think_end": "b>", "answer_start": ["ab", "aa", "<"]}
+SETTINGS = {
+    "filters": {"prompt": [A], "temperature": 0.8, "top_k": 3, "top_p": 0.75, "min_p": 0.2, "max_new_tokens": 4},
+    "penalties": {"prompt": [A, B, A], "top_k": 2, "max_new_tokens": 4, **PENALTIES},
+    "stops": {"prompt": [B], "top_k": 3, "min_p": 0.55, "stop": ["ab", ">"], "min_tokens": 1, "max_new_tokens": 4},
+    "thinking": {"prompt": [A, OPEN], "top_k": 2, "max_new_tokens": 6, **THINKING},
+    "everything": {"prompt": [B, OPEN], "top_k": 2, "stop": "aa", "max_new_tokens": 5, **THINKING, **PENALTIES},
+}
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("drafts", [1, 2, 3])
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_every_sequence_keeps_its_probability(rule, drafts, settings):
+    assert largest_error(pair(), SETTINGS[settings], verify=rule, draft_length=drafts) < 1e-12
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_with_no_filter_and_the_end_token_in_play(rule):
+    generator = generator_for(random_table(3, seed=3), toy_tokenizer("a", "b"), random_table(3, seed=4))
+    assert largest_error(generator, {"prompt": [A], "max_new_tokens": 4}, verify=rule, draft_length=3) < 1e-12
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_with_lookup_drafts_of_a_length_that_adapts(rule):
+    settings = {"prompt": [A, B, A, A, B, B, A, B], "max_new_tokens": 7}
+    generator = generator_for(constant_table([0.6, 0.4, 0, 0]), TOKENS)
+    assert largest_error(generator, settings, verify=rule, draft="ngram", draft_length="auto") < 1e-12
+
+
+@pytest.mark.parametrize(("rule", "mean"), [("rejection", 10 / 9), ("block", 11 / 9)])
+def test_block_verification_keeps_more_drafts(rule, mean):
+    p, q = np.array([1 / 3, 2 / 3]), np.array([2 / 3, 1 / 3])
+    kept = every_branch(lambda rng: generate.RULES[rule]([rng.choose(q), rng.choose(q)], [q] * 2, [p] * 3, rng, 0)[0])
+    assert sum(count * chance for count, chance in kept.items()) == pytest.approx(mean)
+
+
+def test_the_verifier_gets_the_filtered_q():
+    generator = generator_for(constant_table([0.5, 0.3, 0.2, 0]), TOKENS, constant_table([0.35, 0.4, 0.25, 0]))
+    seen = distribution(generator, top_k=2, max_new_tokens=2, draft="other", draft_length=1)
+    firsts = [sum(chance for (ids, _, _), chance in seen.items() if ids[0] == token) for token in (1, 2, 3)]
+    assert firsts == pytest.approx([0.625, 0.375, 0])
+
+
+def test_a_uniform_target_is_uniform_at_every_slot():
+    generator = generator_for(constant_table([0.25] * 4), TOKENS, constant_table([0.7, 0.3, 0, 0]))
+    seen = distribution(generator, max_new_tokens=3, draft="other", draft_length=2)
+    assert list(seen.values()) == pytest.approx([1 / 64] * 64)
+
+
+# The same check must catch each of these faults. tests/test_statistics.py plants reused noise.
+
+
+def test_catches_the_lossy_rule():
+    assert largest_error(pair(), SETTINGS["penalties"], verify="topp", draft_length=2) > 1e-3
+
+
+def test_catches_resampling_from_p(monkeypatch):
+    monkeypatch.setattr(generate, "residual", lambda p, q: p)
+    assert largest_error(pair(), SETTINGS["penalties"], draft_length=2) > 1e-3
+
+
+def test_catches_a_block_residual_without_its_weight(monkeypatch):
+    monkeypatch.setattr(rules, "residual", lambda p, q, weight: np.maximum(p - q, 0))
+    assert largest_error(pair(), SETTINGS["penalties"], verify="block", draft_length=2) > 1e-4
+
+
+def test_catches_an_unfiltered_q(monkeypatch):
+    honest = ModelDrafter.propose
+
+    def propose(self, history, rng):
+        for token, _ in honest(self, history, rng):
+            weights = np.exp(self.model.table(tuple(history.tokens)))
+            yield token, weights / weights.sum()
+
+    monkeypatch.setattr(ModelDrafter, "propose", propose)
+    assert largest_error(pair(), {"prompt": [A], "top_k": 2, "max_new_tokens": 3}, draft_length=2) > 1e-3
+
+
+def test_catches_penalties_that_ignore_this_rounds_drafts(monkeypatch):
+    honest = ModelDrafter.propose
+
+    def propose(self, history, rng):
+        history.counts_at_start = history.counts.copy()
+        return honest(self, history, rng)
+
+    def stale_probabilities(logits, history):
+        counts, history.counts = history.counts, getattr(history, "counts_at_start", history.counts)
+        result, history.counts = probabilities(logits, history), counts
+        return result
+
+    monkeypatch.setattr(ModelDrafter, "propose", propose)
+    monkeypatch.setattr(generate, "probabilities", stale_probabilities)
+    assert largest_error(pair(), SETTINGS["penalties"], draft_length=2) > 1e-3

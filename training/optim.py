@@ -1,0 +1,67 @@
+"""Muon for the matrices, AdamW for the rest, and the learning-rate schedule."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from config import TrainConfig
+from devices import fast_dtype
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push every singular value of [..., m, n] towards 1, by Newton-Schulz iteration."""
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return orthogonalise(matrices.mT).mT
+    x = matrices.reshape(-1, *matrices.shape[-2:])
+    # bfloat16 is enough, but where the hardware lacks it, as most CPUs do, it is far slower.
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(fast_dtype(x.device))
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.view(matrices.shape).to(matrices.dtype)
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose update is orthogonalised, so that rare directions move as far as common ones.
+
+    The method and its coefficients are from Jordan et al. (2024). Unlike `torch.optim.Muon`, this
+    one takes stacks of expert matrices, and uses bfloat16 only where that is fast.
+    """
+
+    def __init__(self, params: list[nn.Parameter], lr: float, weight_decay: float, momentum: float = 0.9) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if not self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+                velocity = self.state[weight]["velocity"].lerp_(weight.grad, 1 - group["momentum"])
+                update = orthogonalise(weight.grad.lerp(velocity, group["momentum"]))  # Nesterov's look-ahead
+                tallness = max(1.0, weight.shape[-2] / weight.shape[-1]) ** 0.5
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * tallness)
+
+
+def make_optimisers(parameters: Iterable[tuple[str, nn.Parameter]], cfg: TrainConfig) -> list[torch.optim.Optimizer]:
+    trained = [(name, weight) for name, weight in parameters if weight.requires_grad]
+    # The rows of a table belong to separate tokens or experts, which Muon would mix.
+    is_table = re.compile("embed|head|router").search
+    gains = [weight for _, weight in trained if weight.ndim == 1]
+    tables = [weight for name, weight in trained if weight.ndim > 1 and is_table(name)]
+    matrices = [weight for name, weight in trained if weight.ndim > 1 and not is_table(name)]
+    groups = [{"params": tables, "weight_decay": cfg.weight_decay}, {"params": gains, "weight_decay": 0.0}]
+    return [Muon(matrices, cfg.lr, cfg.weight_decay), torch.optim.AdamW(groups, cfg.adam_lr, (0.9, 0.98), fused=True)]
+
+
+def set_learning_rates(optimisers: list[torch.optim.Optimizer], cfg: TrainConfig, progress: float) -> None:
+    """Rise, hold, then fall in a straight line to zero as `progress` goes from 0 to 1."""
+    scale = max(0.0, min(1.0, progress / max(cfg.warmup, 1e-9), (1 - progress) / max(cfg.decay, 1e-9)))
+    for optimiser, peak in zip(optimisers, (cfg.lr, cfg.adam_lr), strict=True):
+        for group in optimiser.param_groups:
+            group["lr"] = peak * scale

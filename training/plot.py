@@ -1,0 +1,36 @@
+"""loss.png, drawn from log.jsonl."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from config import UserError
+from console import need, note
+
+
+@cache
+def figure_class() -> Any:
+    try:
+        return need("matplotlib.figure", "plot", "drawing a chart").Figure
+    except UserError as error:
+        note(str(error))
+        return None
+
+
+def plot_log(log: Path, picture: Path, score: str) -> None:
+    if figure_class() is None:
+        return
+    entries = [json.loads(line) for line in log.read_text("utf-8").splitlines()]
+    titles = {
+        "loss": "training loss (nats)",
+        score: "validation: " + score,
+        "mtp_accept": "MTP acceptance, first draft",
+    }
+    figure = figure_class()(figsize=(11, 3.2), layout="constrained")
+    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        points = [(entry["step"], entry[key]) for entry in entries if key in entry]
+        axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 40 else "", linewidth=1)
+        axes.set(title=title, xlabel="step")
+        axes.grid(alpha=0.3)
+    figure.savefig(picture, dpi=110)

@@ -1,0 +1,164 @@
+"""The Llama family for inference: Llama 2 and 3, TinyLlama, SmolLM2, Qwen2.5 and Qwen3.
+
+Set beside model.py, it has ordinary attention with a key and a value cached for each group of
+heads, one dense MLP in each layer, and no MTP head. Weights keep their Hugging Face names.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from config import require
+from model import Cache, causal_mask, rope_frequencies, rope_table
+from zoo.options import require_supported, rope_options
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class LlamaConfig:
+    vocab_size: int
+    max_seq_len: int
+    dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    mlp_dim: int
+    norm_eps: float
+    rope: dict[str, Any]
+    biased: str  # which of the projections q, k, v and o have a bias
+    qk_norm: bool
+    tied: bool
+    n_mtp: int = 0
+
+    @classmethod
+    def from_hf(cls, hf: dict[str, Any]) -> "LlamaConfig":
+        require_supported(hf, mlp_bias=False, use_sliding_window=False)
+        require(set(hf.get("layer_types") or ()) <= {"full_attention"}, "sliding-window layer_types are not supported")
+        kind, heads = hf["model_type"], hf["num_attention_heads"]
+        return cls(
+            vocab_size=hf["vocab_size"],
+            max_seq_len=hf.get("max_position_embeddings", 2048),
+            dim=hf["hidden_size"],
+            n_layers=hf["num_hidden_layers"],
+            n_heads=heads,
+            n_kv_heads=hf.get("num_key_value_heads") or heads,
+            head_dim=hf.get("head_dim") or (128 if kind == "qwen3" else hf["hidden_size"] // heads),
+            mlp_dim=hf["intermediate_size"],
+            norm_eps=float(hf.get("rms_norm_eps", 1e-6)),
+            rope=rope_options(hf, supported=("default", "llama3")),
+            biased="qkv" if kind == "qwen2" else "qkvo" if hf.get("attention_bias") else "",
+            qk_norm=kind == "qwen3",
+            tied=hf.get("tie_word_embeddings", False),
+        )
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        d, q, kv = self.dim, self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
+        attention = {"q": (q, d), "k": (kv, d), "v": (kv, d), "o": (d, q)}
+        return {
+            **{f"self_attn.{name}_proj.weight": shape for name, shape in attention.items()},
+            **{f"self_attn.{name}_proj.bias": attention[name][:1] for name in self.biased},
+            **{f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk" if self.qk_norm},
+            **{f"mlp.{name}_proj.weight": (self.mlp_dim, d) for name in ("gate", "up")},
+            "mlp.down_proj.weight": (d, self.mlp_dim),
+            "input_layernorm.weight": (d,),
+            "post_attention_layernorm.weight": (d,),
+        }
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        table = (self.vocab_size, self.dim)
+        layers = {
+            f"model.layers.{i}.{name}": s for i in range(self.n_layers) for name, s in self.layer_shapes().items()
+        }
+        head = {} if self.tied else {"lm_head.weight": table}
+        return {"model.embed_tokens.weight": table, "model.norm.weight": (self.dim,), **layers, **head}
+
+    @property
+    def active_weights_per_layer(self) -> int:
+        return sum(map(math.prod, self.layer_shapes().values()))
+
+    def frequencies(self) -> Tensor:
+        rope, base = self.rope, rope_frequencies(self.head_dim, self.rope["rope_theta"])
+        if rope["rope_type"] == "default":
+            return base
+        # Llama 3 slows the pairs that turned few times in the original context, and blends those between.
+        turns = base * rope["original_max_position_embeddings"] / (2 * math.pi)
+        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        return base * kept + base / rope["factor"] * (1 - kept)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Weights narrower than x are widened a slice at a time, so that no whole copy ever exists."""
+    if weight.dtype == x.dtype:
+        out = F.linear(x, weight)
+    else:
+        out = torch.cat([F.linear(x, part.to(x.dtype)) for part in weight.split(max(1, 2**19 // x.shape[-1]))], dim=-1)
+    return out if bias is None else out + bias.to(x.dtype)
+
+
+def rotate_halves(x: Tensor, turns: Tensor) -> Tensor:
+    """RoPE as these checkpoints lay it out: a pair is one number from each half."""
+    (cos, sin), (first, second) = turns.unbind(-1), x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)
+
+
+class Llama:
+    def __init__(self, cfg: LlamaConfig, weights: dict[str, Tensor]) -> None:
+        self.cfg, self.weights = cfg, weights
+        self.embed, self.final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
+        self.head = weights.get("lm_head.weight", self.embed)
+        self.layers = [
+            {name: weights[f"model.layers.{i}.{name}"] for name in cfg.layer_shapes()} for i in range(cfg.n_layers)
+        ]
+        self.dtype = torch.float32 if self.embed.device.type == "cpu" else self.embed.dtype  # of the arithmetic
+        self.turns = torch.empty(0)
+
+    def to(self, device: torch.device) -> "Llama":
+        return Llama(self.cfg, {name: weight.to(device) for name, weight in self.weights.items()})
+
+    def new_cache(self, capacity: int, batch: int = 1) -> Cache:
+        """Like the rotary table, it is sized to the request and not to the whole context."""
+        cfg = self.cfg
+        if capacity > len(self.turns):
+            self.turns = rope_table(capacity, cfg.frequencies()).to(self.embed.device)
+        return Cache(
+            self.embed.new_empty(cfg.n_layers, 2, batch, cfg.n_kv_heads, capacity, cfg.head_dim, dtype=self.dtype)
+        )
+
+    def forward_trunk(
+        self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        batch, count = tokens.shape
+        cache = cache or self.new_cache(count, batch)
+        start = cache.claim(count)
+        x = F.embedding(tokens, self.embed).to(self.dtype)
+        turns, mask = self.turns[start : cache.length], causal_mask(start, count, x)
+        for w, rows in zip(self.layers, cache.rows[..., : cache.length, :], strict=True):
+            x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, turns, mask, rows)
+            y = self.norm(x, w["post_attention_layernorm.weight"])
+            y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
+            x = x + linear(y, w["mlp.down_proj.weight"])
+        x = self.norm(x, self.final_norm)
+        return x, linear(x[:, 0 if n_logits is None else count - n_logits :], self.head)
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight.float(), self.cfg.norm_eps).to(x.dtype)
+
+    def attention(self, x: Tensor, w: dict[str, Tensor], turns: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
+        def project(name: str, x: Tensor) -> Tensor:
+            return linear(x, w[f"self_attn.{name}_proj.weight"], w.get(f"self_attn.{name}_proj.bias"))
+
+        q, k, v = (project(name, x).unflatten(-1, (-1, self.cfg.head_dim)).transpose(1, 2) for name in "qkv")
+        if self.cfg.qk_norm:
+            q, k = self.norm(q, w["self_attn.q_norm.weight"]), self.norm(k, w["self_attn.k_norm.weight"])
+        keys, values = rows
+        keys[:, :, -x.shape[1] :], values[:, :, -x.shape[1] :] = rotate_halves(k, turns), v
+        heads = F.scaled_dot_product_attention(
+            rotate_halves(q, turns), keys, values, mask, is_causal=mask is None, enable_gqa=True
+        )
+        return project("o", heads.transpose(1, 2).flatten(2))
