@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -73,7 +74,8 @@ def test_a_bfloat16_model_keeps_its_bias_exact():
     assert model.forward_trunk(torch.randint(53, (1, 20)))[1].dtype == torch.bfloat16
 
 
-def test_no_tensor_is_left_on_the_wrong_device():
+def test_no_tensor_is_left_on_the_wrong_device(monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it does not know this device
     model = random_model(SHAPES["groups"]).to("meta")  # which, like a GPU, refuses to mix with the CPU
     tokens, cache = torch.zeros(1, 3, dtype=torch.long, device="meta"), model.new_cache(6)
     for attn in ("naive", "absorb"):

@@ -19,11 +19,11 @@ from decoding.randomness import SharedNoise
 ALPHA = 1e-4
 TOKENS = toy_tokenizer("a", "b", "c", "d")
 PROMPT = [1, 2, 3, 1, 2, 4, 2, 1, 3, 3, 2, 2, 4, 1, 1, 4, 3, 4, 4, 1, 2]  # every pair recurs, so lookup drafts
-TEMPERATURE, TOP_K, LENGTH = 1.3, 3, 3
+TEMPERATURE, TOP_K, LENGTH = 1.6, 4, 3
 
 
 def p_value(samples=400, attn="absorb", **speculation):
-    model = random_model(ODD, vocab_size=5, seed=5)
+    model = random_model(ODD, vocab_size=5, seed=5, tie_embeddings=False)
 
     def next_token(tokens):  # written apart from decoding/probabilities.py
         logits = model.forward_trunk(torch.tensor([PROMPT + list(tokens)]))[1][0, -1].double()

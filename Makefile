@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow test-all lint
+
+demo: .venv/requirements.txt
+	$(BIN)/python generate.py --ckpt bundled --spec --prompt "Once upon a time"
+	$(BIN)/python generate.py --ckpt bundled --spec --prompt "在深夜，"
+
+test: .venv/requirements-dev.txt
+	$(BIN)/python -m pytest -q
+
+test-slow: .venv/requirements-dev.txt
+	$(BIN)/python -m pytest -q -m slow
+
+test-all: test test-slow
+
+lint: .venv/requirements-dev.txt
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# A copy of a requirements file inside .venv records that it has been installed.
+.venv/%.txt: %.txt requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r $<
+	cp $< $@

@@ -1,0 +1,31 @@
+"""Timing helpers, and the machine's own limits."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    work()
+    return statistics.median(seconds(work) for _ in range(repeats))
+
+
+def arithmetic_rate() -> float:
+    """Floating-point operations a second, in torch's float32 matrix product."""
+    a, out = torch.randn(2048, 2048), torch.empty(2048, 2048)
+    return 2 * 2048**3 / median_seconds(lambda: torch.mm(a, a, out=out), 9)
+
+
+def memory_bandwidth() -> float:
+    """Bytes read a second from an array far larger than the caches, by the better of two reductions."""
+    data = torch.ones(2**28)
+    rows = data.view(torch.get_num_threads(), -1)
+    return data.nbytes / min(median_seconds(work, 5) for work in (data.sum, lambda: rows.amax(1)))

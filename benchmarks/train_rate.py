@@ -1,0 +1,48 @@
+"""Training's arithmetic as a share of torch's float32 matrix-product rate. Takes train.py's flags.
+
+python -m benchmarks.train_rate --preset mini --data my_text.txt
+"""
+
+import resource
+from tempfile import TemporaryDirectory
+
+import cli
+from benchmarks.timing import arithmetic_rate, median_seconds
+from config import DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig
+from train import JointLoss, train_step
+from training.run import Run
+from training.start import new_run
+from training.team import Team
+
+
+def operations(run: Run) -> tuple[float, float]:
+    """In one step's matrix products: the model's, forward and backward, and Muon's."""
+    model, cfg = run.model, run.model.cfg
+    matrices = [weight for group in run.optimisers[0].param_groups for weight in group["params"]]
+    used = sum(w.numel() * (cfg.n_active / cfg.n_experts if w.ndim == 3 else 1) for w in matrices)
+    attention = (
+        (cfg.n_layers + cfg.n_mtp) * cfg.n_heads * (cfg.nope_dim + cfg.rope_dim + cfg.v_dim) * cfg.max_seq_len / 2
+    )
+    per_token = 6 * (used + attention + (1 + cfg.n_mtp) * model.head.weight.numel())
+    muon = sum(5 * w.numel() * min(w.shape[-2:]) * (4 + 2 * min(w.shape[-2:]) / max(w.shape[-2:])) for w in matrices)
+    return per_token * cfg.max_seq_len * run.cfg.batch_size * run.cfg.grad_accum, muon
+
+
+def main() -> None:
+    flags = cli.Flags(__doc__, DataConfig, StartConfig, TrainConfig, ModelConfig)
+    with TemporaryDirectory() as folder:
+        run = new_run(flags, RunConfig(out=folder), Team("cpu"))
+        objective = JointLoss(run.model, run.cfg)
+        time, peak = (
+            median_seconds(lambda: train_step(run, objective), 9),
+            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        )
+    limit, (model, muon) = arithmetic_rate(), operations(run)
+    print(
+        f"{run.tokens / 10 / time:,.0f} tokens/s, peak memory {peak / 1e3:,.0f} MB; of torch's {limit / 1e9:.0f} GFLOP/s, "
+        f"the model's products reach {model / time / limit:.0%}, and with Muon's {(model + muon) / time / limit:.0%}"
+    )
+
+
+if __name__ == "__main__":
+    cli.run(main)

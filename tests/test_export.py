@@ -1,0 +1,75 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SHAPES, random_model
+
+import export
+from config import UserError
+from dataio import checkpoint
+from dataio.tokenizer import train_tokenizer
+from generate import Generator, load_model
+
+TOKENIZER = train_tokenizer(["it's raining, it's raining. 在深夜，在深夜， 123 123"], 290)
+TEXT = "it's  raining\n\n在深夜， 1234 <|endoftext|>é"
+
+
+def exported(shape="odd", format="hf", dtype=torch.float32, **changes):
+    model = random_model(SHAPES[shape], vocab_size=TOKENIZER.vocab_size, **changes).to(dtype)
+    checkpoint.write(checkpoint.pack(model, TOKENIZER, "Hi", "nothing"), Path("model.pt"))
+    export.main(["--ckpt", "model.pt", "--format", format, "--out", "out"])
+    return load_model("model.pt", "cpu")[0]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_transformers_gives_the_same_logits_tokens_and_continuation(shape):
+    transformers = pytest.importorskip("transformers")
+    ours, tokens = exported(shape), torch.randint(50, (2, 30))
+    options = {"output_loading_info": True, "experts_implementation": "eager"}  # the default needs round sizes
+    theirs, info = transformers.AutoModelForCausalLM.from_pretrained("out", **options)
+    assert type(theirs).__name__ == "DeepseekV3ForCausalLM" and not info["missing_keys"]
+    for attn in ("naive", "absorb"):
+        ours.set_attn_impl(attn)
+        torch.testing.assert_close(ours.forward_trunk(tokens)[1], theirs(tokens).logits, atol=1e-4, rtol=0)
+
+    prompt = transformers.AutoTokenizer.from_pretrained("out")(TEXT, return_tensors="pt").input_ids
+    meta = Generator(ours, TOKENIZER, "cpu", engine="torch").stream(TEXT, temperature=0, max_new_tokens=8).finish()
+    assert theirs.generate(prompt, max_new_tokens=8, do_sample=False)[0].tolist() == meta["prompt_ids"] + meta["ids"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_folder_reads_back_whole(shape, dtype):
+    pytest.importorskip("safetensors")
+    ours = exported(shape, dtype=dtype)
+    again, cfg, contents = load_model("out", "cpu")
+    assert cfg == ours.cfg and contents["prompt"] == "Hi" and contents["model"]["model.norm.weight"].dtype == dtype
+    torch.testing.assert_close(again.state_dict(), ours.state_dict(), atol=0, rtol=0)
+    runs = [Generator.load(name, engine="torch").stream(TEXT, spec=True).finish() for name in ("out", "model.pt")]
+    assert all(runs[0][key] == runs[1][key] for key in ("prompt_ids", "ids", "text", "accepted"))
+
+
+def test_an_existing_export_is_not_replaced():
+    pytest.importorskip("safetensors")
+    exported()
+    with pytest.raises(UserError, match="exists already"):
+        exported("groups")
+    assert json.loads(Path("out/config.json").read_text())["n_group"] == 1
+
+
+def test_gguf_holds_the_absorbed_attention():
+    """benchmarks/peers.py runs such a file in llama.cpp, which takes too long to build here."""
+    gguf = pytest.importorskip("gguf")
+    with pytest.raises(UserError, match="--q-rank 0"):
+        exported("plain query", "gguf")
+    assert not Path("out").exists()
+    with pytest.raises(UserError, match="--norm-eps"):
+        exported(format="gguf")
+    ours = exported(format="gguf", norm_eps=1e-6)
+    reader = gguf.GGUFReader("out")
+    tensors = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
+    rebuilt = torch.cat([tensors["blk.1.attn_k_b.weight"].mT, tensors["blk.1.attn_v_b.weight"]], dim=1).flatten(0, 1)
+    assert torch.equal(rebuilt, ours.blocks[1].attn.kv_up.weight)
+    assert reader.fields["deepseek2.attention.key_length"].contents() == 24
+    assert len(reader.fields["tokenizer.ggml.tokens"].contents()) == TOKENIZER.vocab_size

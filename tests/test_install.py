@@ -1,0 +1,58 @@
+"""The installed package, outside the checkout, beside a user's own config.py and model.py."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+pytestmark = pytest.mark.slow
+EXTRAS = ["numba", "huggingface_hub", "safetensors", "matplotlib", "gguf", "transformers"]
+
+
+def python(*arguments, check=True):
+    """With the folder `site` on the path, and every optional package hidden."""
+    env = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    result = subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, encoding="utf-8")
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def install(*target):
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", "site", *target)
+    Path("site/sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
+
+
+def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
+    pytest.importorskip("build")
+    python("-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
+    (wheel,) = Path("dist").glob("*.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"flashmini"}
+    install(wheel)
+    for name in ("config", "model", "cli", "train"):
+        Path(f"{name}.py").write_text("raise SystemExit('the wrong module')")
+
+    def flashmini(command, check=True):
+        return python("-m", "flashmini", *command.split(), check=check)
+
+    result = flashmini("generate --spec --max-new-tokens 20 --device cpu")
+    assert result.stdout.startswith("在深夜，") and "model: bundled" in result.stderr and ".[fast]" in result.stderr
+    assert ".[plot]" in flashmini("train --steps 2 --evals 1 --n-layers 1").stderr
+    assert "synthetic" in flashmini("generate --spec --max-new-tokens 5").stderr
+    assert "mtp" in flashmini("evaluate --num-samples 1 --max-new-tokens 5").stdout
+    assert "--unroll" in flashmini("distill --help").stdout
+    for command, extra in [("export", "hub"), ("export --format gguf", "gguf"), ("generate --ckpt a/b", "hub")]:
+        assert f".[{extra}]" in flashmini(command, check=False).stderr
+    code = "from flashmini import Generator; print(Generator.load().stream('a', max_new_tokens=1).finish()['tokens'])"
+    assert python("-c", code).stdout == "1\n"
+
+
+def test_an_editable_install_runs_the_checkout():
+    pytest.importorskip("hatchling")
+    install("-e", ROOT)
+    assert python("-m", "flashmini", "generate", "--prompt", "Once", "--max-new-tokens", 3).stdout.startswith("Once")
+    assert python("-c", "import flashmini.model as m; print(m.__file__)").stdout.strip() == str(ROOT / "model.py")

@@ -1,0 +1,44 @@
+"""Properties of text handling, over inputs that Hypothesis makes up."""
+
+import re
+
+import pytest
+from helpers import byte_tokenizer
+
+from config import SampleConfig
+from dataio import corpus
+from dataio.tokenizer import END_OF_TEXT, train_tokenizer
+from decoding.completion import Completion
+
+hypothesis = pytest.importorskip("hypothesis")
+st = pytest.importorskip("hypothesis.strategies")
+quick = hypothesis.settings(max_examples=150, derandomize=True, deadline=None, database=None)
+MERGING = train_tokenizer(["ab ab abab 雨天 雨天 a雨 a雨"], 280)
+
+
+@quick
+@hypothesis.given(st.text())
+def test_any_text_round_trips(text):
+    ids = MERGING.encode(text)
+    assert MERGING.decode(ids) == b"".join(map(MERGING.visible, ids)).decode() == text
+
+
+@quick
+@hypothesis.given(st.text("ab 雨天"), st.lists(st.text("ab 雨", min_size=1, max_size=3), max_size=3), st.booleans())
+def test_streaming_stops_where_reading_letter_by_letter_would(text, stops, merged):
+    tokenizer = MERGING if merged else byte_tokenizer()
+    ids = tokenizer.encode(text)
+    completion = Completion([0], len(ids), SampleConfig(max_new_tokens=len(ids), stop=stops), tokenizer)
+    completion.tokens = iter(ids)
+    ended = (text[:end].removesuffix(stop) for end in range(len(text) + 1)
+             for stop in sorted(stops, key=len, reverse=True) if text[:end].endswith(stop))  # fmt: skip
+    assert "".join(completion) == next(ended, text)
+
+
+@quick
+@hypothesis.given(st.lists(st.sampled_from(["a", " ", "\n", "x" * 700, "<|", END_OF_TEXT])), st.integers(1, 3000))
+def test_documents_do_not_depend_on_how_the_file_is_read(parts, size):
+    text, found = "".join(parts), {}
+    for number, piece in corpus.numbered_pieces(text[i : i + size] for i in range(0, len(text), size)):
+        found[number] = found.get(number, "") + piece
+    assert list(found.values()) == [re.sub(r"\A\s*\n", "", document).rstrip() for document in text.split(END_OF_TEXT)]

@@ -1,0 +1,234 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROOT, script
+
+import distill
+import train
+from config import UserError
+from dataio import checkpoint, synthetic
+from dataio.tokenizer import load_tokenizer
+from generate import Generator, load_model
+from training import fast_loss, optim, plot, run
+
+SMALL = (
+    "--dim 32 --n-layers 2 --q-rank 8 --kv-rank 8 --nope-dim 8 --rope-dim 4 --v-dim 12 --dense-dim 32 --expert-dim 16 "
+    "--max-seq-len 64 --vocab-size 400 --batch-size 2 --evals 1 --device cpu --data stories.txt"
+)
+
+
+@pytest.fixture(autouse=True)
+def stories(fresh_start, monkeypatch, request):
+    synthetic.write_stories(Path("stories.txt"), count=60)
+    if "plot" not in request.node.name:
+        monkeypatch.setattr(run, "plot_log", lambda *_: None)
+
+
+def fit(flags):
+    train.main(f"{SMALL} {flags}".split())
+
+
+def weights(path):
+    return checkpoint.read(path)["model"]
+
+
+def log(folder="checkpoints"):
+    return [json.loads(line) for line in Path(folder, "log.jsonl").read_text().splitlines()]
+
+
+def assert_same(a, b, tolerance=0):
+    torch.testing.assert_close(weights(a), weights(b), atol=tolerance, rtol=0)
+
+
+def test_it_learns_logs_and_plots(device):
+    fit(f"--steps 60 --evals 2 --n-mtp 2 --device {device}")
+    first, last = (entry for entry in log() if "val_bpb" in entry)
+    assert last["val_bpb"] < first["val_bpb"] and last["loss"] < 0.75 * log()[0]["loss"]
+    assert (last["step"], last["tokens"]) == (60, 60 * 2 * 64) and last["sample"].strip()
+    assert 0 < last["min_load"] <= 1 <= last["max_load"] and 0 < last["mtp_accept"] < 1
+    assert weights("checkpoints")["blocks.1.mlp.router.bias"].abs().max() > 0
+    assert Path("checkpoints/loss.png").exists() == (plot.figure_class() is not None)
+
+
+def test_bits_per_byte_of_a_model_that_knows_nothing():
+    Path("valid.txt").write_text("雨" * 100)
+    fit("--steps 1 --vocab-size 257 --valid valid.txt --lr 1e-9 --adam-lr 1e-9")
+    assert log()[0]["val_bpb"] == pytest.approx(8, abs=1)
+
+
+def test_a_resumed_run_is_bit_exact():
+    fit("--steps 20 --out whole")
+    fit("--steps 20 --out halves --stop-at 10")
+    with open("halves/log.jsonl", "a") as file:  # as a kill would leave it
+        file.write('{"step": 11, "loss": 0}\n{"step": 1')
+    train.main(["--resume", "--out", "halves", "--device", "cpu"])
+    assert_same("whole/last.pt", "halves/last.pt")
+    assert [entry["loss"] for entry in log("whole")] == [entry["loss"] for entry in log("halves")]
+
+
+def test_resume_refuses_what_it_cannot_honour():
+    with pytest.raises(UserError, match="--resume found no"):
+        fit("--resume")
+    fit("--steps 2")
+    with pytest.raises(UserError, match="--dim cannot change"):
+        fit("--resume --dim 64")
+    fit("--resume --steps 4")
+    assert log()[-1]["step"] == 4
+    Path("stories.txt").write_text("other text " * 200)
+    with pytest.raises(UserError, match="text has changed"):
+        fit("--resume --steps 6")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_finishes_the_step_and_saves(monkeypatch, number):
+    fit("--steps 6 --out whole")
+    honest = train.set_learning_rates
+
+    def interrupt(optimisers, cfg, progress):
+        if 0.4 < progress < 0.5:
+            signal.raise_signal(number)
+        honest(optimisers, cfg, progress)
+
+    monkeypatch.setattr(train, "set_learning_rates", interrupt)
+    fit("--steps 6")
+    assert log()[-1]["step"] == 3 and Path("checkpoints/best.pt").exists()
+    fit("--resume")
+    assert_same("whole/last.pt", "checkpoints/last.pt")
+
+
+def test_a_second_run_keeps_the_first():
+    fit("--steps 3")
+    first = Path("checkpoints/best.pt").read_bytes()
+    with pytest.raises(UserError):
+        fit("--data missing.txt")
+    fit("--minutes 0.005 --seed 1")
+    assert Path("checkpoints/earlier-1/best.pt").read_bytes() == first != Path("checkpoints/best.pt").read_bytes()
+    assert log()[-1]["seconds"] >= 0.3 and "val_bpb" in log()[-1]
+
+
+def test_a_failed_save_or_a_nan_loss_leaves_the_old_checkpoint(monkeypatch):
+    fit("--steps 3")
+    saved = [Path("checkpoints", name).read_bytes() for name in ("best.pt", "last.pt")]
+
+    def die_while_saving(contents, file):
+        file.write(b"half")
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(torch, "save", die_while_saving)
+        fit("--resume --steps 5")
+    monkeypatch.setattr(train, "head_cross_entropy", lambda hidden, *_: hidden.sum() * torch.nan)
+    with pytest.raises(UserError, match="NaN"):
+        fit("--resume --steps 5")
+    assert [Path("checkpoints", name).read_bytes() for name in ("best.pt", "last.pt")] == saved
+
+
+@pytest.mark.parametrize("size", [0, 64, 300])
+def test_too_little_data(size):
+    Path("few.txt").write_text("".join(chr(33 + i * i % 89) for i in range(size)))
+    flags = f"{SMALL.removesuffix('stories.txt')} few.txt --vocab-size 257 --steps 2".split()
+    if size < 300:
+        with pytest.raises(UserError, match="too short.*needs 64"):
+            train.main(flags)
+    else:
+        train.main(flags)
+        assert log()[-1]["val_bpb"] > 0
+
+
+def test_fine_tuning_and_reusing_a_tokenizer():
+    fit("--steps 30 --out first")
+    train.main("--init first/best.pt --data stories.txt --steps 2 --max-seq-len 96 --out tuned".split())
+    assert log("tuned")[0]["loss"] < log("first")[0]["loss"] - 0.5
+    assert load_model("tuned", "cpu")[1].max_seq_len == 96
+    with pytest.raises(UserError, match="--dim cannot be used with --init"):
+        train.main(["--init", "first", "--dim", "8"])
+
+    Path("other.txt").write_text("quite another text " * 300)
+    train.main("--tokenizer first --data other.txt --steps 1 --max-seq-len 32 --n-mtp 0 --out drafter".split())
+    assert load_tokenizer("drafter").same_vocabulary(load_tokenizer("first"))
+    assert Generator.load("first", engine="torch").stream("Once", draft="drafter").finish()["drafted"]
+
+
+def test_mixed_precision_runs(monkeypatch):
+    fit("--steps 3 --out wide")
+    monkeypatch.setattr(train, "fast_dtype", lambda device: torch.bfloat16)
+    monkeypatch.setattr(train, "head_cross_entropy", plain_cross_entropy)
+    fit("--steps 3")
+    assert log()[-1]["loss"] != log("wide")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.05)
+
+
+def plain_cross_entropy(hidden, head, targets):
+    return F.cross_entropy(F.linear(hidden, head).flatten(0, -2).float(), targets.flatten())
+
+
+def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
+    monkeypatch.setattr(fast_loss, "CHUNK", 1)
+    hidden, head = torch.randn(3, 50, 8, requires_grad=True), torch.randn(20, 8, requires_grad=True)
+    targets = torch.randint(20, (3, 50))
+    losses = [loss(hidden, head, targets) * 0.3 for loss in (fast_loss.head_cross_entropy, plain_cross_entropy)]
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, [hidden, head])) for loss in losses])
+
+
+def test_muon_orthogonalises_each_expert_in_float32():
+    assert optim.fast_dtype(torch.device("cpu")) == torch.float32
+    values = torch.linalg.svdvals(
+        optim.orthogonalise(torch.randn(3, 40, 16) * torch.tensor([1e-3, 1, 50])[:, None, None])
+    )
+    assert values.min() > 0.6 and values.max() < 1.25
+
+
+def test_distilling_improves_the_head_alone_and_resumes():
+    fit("--steps 40 --mtp-weight 0")
+    flags = ["--data", "stories.txt", "--steps", "30", "--evals", "6", "--device", "cpu"]
+    distill.main(flags)
+    scores = [entry["val_reject"] for entry in log("checkpoints/distilled") if "val_reject" in entry]
+    assert scores[-1] < scores[0] - 0.03
+    before, after = weights("checkpoints"), weights("checkpoints/distilled")
+    assert all(torch.equal(before[name], after[name]) != name.startswith("mtp.") for name in before)
+    distill.main([*flags, "--out", "halves", "--stop-at", "11"])
+    distill.main(["--resume", "--out", "halves", "--device", "cpu"])
+    assert_same("checkpoints/distilled/last.pt", "halves/last.pt")
+
+
+@pytest.mark.slow
+def test_distilling_on_the_models_own_text():
+    fit("--steps 40")
+    distill.main(["--own-tokens", "2000", "--steps", "3"])
+    assert checkpoint.read("checkpoints/distilled")["trained_on"] == "stories.txt"
+
+
+@pytest.mark.slow
+def test_two_processes_equal_one():
+    fit("--steps 5 --grad-accum 4 --out one")
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    flags = f"{SMALL} --steps 5 --grad-accum 2 --out two".split()
+    subprocess.run(
+        [*launch, ROOT / "train.py", *flags], check=True, timeout=300, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    assert_same("one/last.pt", "two/last.pt", tolerance=1e-4)
+    assert [entry["loss"] for entry in log("two")] == pytest.approx([entry["loss"] for entry in log("one")], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_compiled_run_loads_alone_with_no_flags():
+    result = script("train.py", *f"{SMALL} --steps 3 --compile --n-layers 1".split())
+    assert result.returncode == 0, result.stderr
+    fit("--steps 3 --n-layers 1 --out eager")
+    assert log()[-1]["loss"] == pytest.approx(log("eager")[-1]["loss"], abs=1e-3)
+    Path("empty").mkdir()
+    Path("checkpoints/best.pt").rename("empty/alone.pt")
+    assert script("generate.py", "--ckpt", "alone.pt", "--spec", "--engine", "torch", cwd="empty").returncode == 0
