@@ -205,7 +205,7 @@ class Generator:
         spec = SpecConfig(**{name: options.pop(name) for name in asdict(SpecConfig()) if name in options})
         cfg, speculative, verify = SampleConfig(**options), spec.spec or trace, spec.verify or "rejection"
         ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens)
-        history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer)
+        history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer, self.model)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
         if not speculative:

@@ -4,7 +4,7 @@ python -m benchmarks.exactness --ckpt bundled --picture docs/exactness.png
 """
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def draw(exact: dict[Sequence, float], seen: dict[str, Counter[Sequence]], cfg: 
 def main() -> None:
     flags = cli.Flags(__doc__, AuditConfig, LoadConfig, SampleConfig)
     cfg, load = flags.build(AuditConfig), flags.build(LoadConfig)
-    sampling = SampleConfig(**flags.given(SampleConfig) | {"max_new_tokens": cfg.max_new_tokens})
+    sampling = replace(flags.build(SampleConfig), max_new_tokens=cfg.max_new_tokens)
     require(not sampling.stop, "--stop is not supported here; tests/test_exact.py covers it")
     generator = Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"})
     prompt, tokenizer = tokenise_prompt(cfg.prompt, generator.tokenizer), generator.tokenizer

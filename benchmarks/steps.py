@@ -30,7 +30,7 @@ def main() -> None:
     model, cfg = generator.model, generator.model.cfg
     # Real text, so that tokens go to different experts as they do in use.
     tokens = generator.tokenizer.encode("Once upon a time, a little girl found a red ball in the park. " * 40)
-    cache, history = model.new_cache(512), History(tokens, 512, SampleConfig(), generator.tokenizer)
+    cache, history = model.new_cache(512), History(tokens, 512, SampleConfig(), generator.tokenizer, model)
     hidden, _ = step(model, tokens[:CONTEXT], cache, 0)
 
     def trunk(count: int) -> None:
@@ -68,11 +68,13 @@ def main() -> None:
     ).itemsize
     bandwidth, arithmetic = memory_bandwidth(), arithmetic_rate()
     print(
-        f"\nmemory gives {bandwidth / 1e9:.1f} GB/s; one token reads weights at {weight_bytes / times[0] / bandwidth:.0%} of that"
+        f"\nmemory gives {bandwidth / 1e9:.1f} GB/s; "
+        f"one token reads weights at {weight_bytes / times[0] / bandwidth:.0%} of that"
     )
     share = 2 * 512 * layer_weights / prompt_time / arithmetic
     print(
-        f"torch multiplies at {arithmetic / 1e9:.0f} GFLOP/s; a 512-token prompt is read at {512 / prompt_time:.0f} tokens/s, {share:.0%} of that"
+        f"torch multiplies at {arithmetic / 1e9:.0f} GFLOP/s; "
+        f"a 512-token prompt is read at {512 / prompt_time:.0f} tokens/s, {share:.0%} of that"
     )
 
 

@@ -39,7 +39,8 @@ def main() -> None:
         )
     limit, (model, muon) = arithmetic_rate(), operations(run)
     print(
-        f"{run.tokens / 10 / time:,.0f} tokens/s, peak memory {peak / 1e3:,.0f} MB; of torch's {limit / 1e9:.0f} GFLOP/s, "
+        f"{run.tokens / 10 / time:,.0f} tokens/s, peak memory {peak / 1e3:,.0f} MB; "
+        f"of torch's {limit / 1e9:.0f} GFLOP/s, "
         f"the model's products reach {model / time / limit:.0%}, and with Muon's {(model + muon) / time / limit:.0%}"
     )
 

@@ -13,7 +13,10 @@ class History:
     `len(history)` is the position of the next token, and `capacity` the most tokens there will be.
     """
 
-    def __init__(self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer, model: object = None
+    ) -> None:
+        self.fast_filter = getattr(model, "fast_filter", None)  # an engine may have its own `filtered`
         self.tokens, self.n_prompt, self.capacity, self.cfg = list(prompt), len(prompt), capacity, cfg
         self.vocab_size, self.eos_ids = tokenizer.vocab_size, list(tokenizer.eos_ids)
         self.counts = np.zeros(self.vocab_size, np.int32)  # of generated tokens only

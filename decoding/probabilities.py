@@ -8,15 +8,14 @@ import numpy as np
 
 from config import SampleConfig, require
 from decoding.history import History
+from decoding.interfaces import one_hot
 
 
 def probabilities(logits: np.ndarray, history: History) -> np.ndarray:
     # Some models pad their vocabulary with rows that spell nothing.
     scores = controlled(logits[: history.vocab_size], history)
-    tokens, weights = filtered(scores, history.cfg)
-    distribution = np.zeros(history.vocab_size)
-    distribution[tokens] = weights / weights.sum()
-    return distribution
+    quick = history.fast_filter(scores, history.cfg) if history.fast_filter else None
+    return filtered(scores, history.cfg) if quick is None else quick
 
 
 def controlled(logits: np.ndarray, history: History) -> np.ndarray:
@@ -34,12 +33,12 @@ def controlled(logits: np.ndarray, history: History) -> np.ndarray:
     return scores
 
 
-def filtered(scores: np.ndarray, cfg: SampleConfig) -> tuple[np.ndarray, np.ndarray]:
-    """Temperature, top-k, top-p and min-p, in that order: the tokens left, and their weights."""
+def filtered(scores: np.ndarray, cfg: SampleConfig) -> np.ndarray:
+    """Temperature, top-k, top-p and min-p, in that order."""
     best = scores.argmax()
     require(np.isfinite(scores[best]), "the model's logits are NaN or infinite; its weights are damaged")
     if cfg.temperature == 0:
-        return np.array([best]), np.ones(1)
+        return one_hot(int(best), len(scores))
 
     tokens = top_k(scores, cfg.top_k) if 0 < cfg.top_k < len(scores) else np.arange(len(scores))
     gaps = np.maximum(scores[tokens] - scores[best], -800 * cfg.temperature)  # e^-800 is 0; beyond lies overflow
@@ -51,7 +50,9 @@ def filtered(scores: np.ndarray, cfg: SampleConfig) -> tuple[np.ndarray, np.ndar
         order = (keep & (weights >= (1 - cfg.top_p) * total / len(weights))).nonzero()[0]
         order = order[(-weights[order]).argsort(kind="stable")]
         keep = order[: weights[order].cumsum().searchsorted(cfg.top_p * total) + 1]
-    return tokens[keep], weights[keep]
+    distribution = np.zeros(len(scores))
+    distribution[tokens[keep]] = weights[keep] / weights[keep].sum()
+    return distribution
 
 
 def top_k(scores: np.ndarray, k: int) -> np.ndarray:

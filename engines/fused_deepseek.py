@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import prange
 from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 
-from config import require
-from engines.jit import entry_point, kernel, warming_up
+from config import SampleConfig, require
+from engines.jit import entry_point, kernel, threaded, warming_up
 from engines.kernels import (
     add,
     as_floats,
@@ -24,12 +25,14 @@ from engines.kernels import (
     blend,
     columns,
     embed,
+    gated,
     linear,
     paste,
     rms_norm,
     rotate,
-    swiglu,
-)
+    wide_linear,
+)  # fmt: skip
+from engines.sampling import fast_filter
 from model import LATENT_EPS, Cache, DeepSeekFlashMini, MoE
 
 Shape = namedtuple("Shape", "h c n r v n_layers n_dense k n_groups n_active_groups route_scale eps")
@@ -41,16 +44,20 @@ Weights = namedtuple("Weights", "shape embed head norm turns attention mixture m
 
 
 @kernel
+def remember(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, rows: Array) -> None:
+    """Write the new tokens' latents and rotary keys into their cache `rows`."""
+    new_rows = linear(x, w.kv_down[layer])
+    rotate(new_rows, shape.c, 2, 1, turns)
+    paste(rows, 0, rms_norm(new_rows, w.kv_norm[layer], LATENT_EPS), 0, shape.c)
+    paste(rows, shape.c, new_rows, shape.c, shape.r)
+
+
+@kernel
 def attention(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, rows: Array, start: int) -> Array:
-    """MLA by the absorbed path. `rows` is this layer's cache, and the new tokens go in at `start`."""
+    """MLA by the absorbed path. `rows` is this layer's cache, in which the new tokens begin at `start`."""
     s, h, c, n, r, v = len(x), shape.h, shape.c, shape.n, shape.r, shape.v
     compressed = rms_norm(linear(x, w.q_down[layer]), w.q_norm[layer], LATENT_EPS) if w.q_down.size else x
     q = linear(compressed, w.q_up[layer])
-
-    new_rows = linear(x, w.kv_down[layer])
-    paste(new_rows, 0, rms_norm(new_rows, w.kv_norm[layer], LATENT_EPS), 0, c)
-    rotate(new_rows, c, 2, 1, turns)
-    paste(rows[start : start + s], 0, new_rows, 0, c + r)
 
     queries, absorbed = np.empty((s, h * (c + r)), f32), np.empty((s, c), f32)
     for head in range(h):
@@ -104,6 +111,11 @@ def route(logits: Array, bias: Array, shape: Shape) -> None:
 
 
 @kernel
+def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
+    return linear(gated(linear(x, gate), linear(x, up)), down)
+
+
+@kernel
 def mixture(x: Array, w: Mixture, layer: int, shape: Shape) -> Array:
     """Each expert is visited once, with all its tokens, so a verify block reads no weight twice."""
     if layer < shape.n_dense:
@@ -132,8 +144,27 @@ def mixture(x: Array, w: Mixture, layer: int, shape: Shape) -> Array:
     return out
 
 
+@kernel
+def block(x: Array, normed: Array, w: Weights, layer: int, rows: Array, start: int) -> None:
+    add(x, attention(normed, w.attention, layer, w.shape, w.turns[start:], rows, start))
+    add(x, mixture(rms_norm(x, w.mixture.norm[layer], w.shape.eps), w.mixture, layer, w.shape))
+
+
+@threaded
+def block_on_all_cores(x: Array, normed: Array, held: Any, layer: int, rows: Array, start: int, cores: int) -> None:
+    """Once all their cache rows are written, tokens are independent, so each core takes some.
+
+    A single token cannot use the other cores this way. A verify block gets them almost for free.
+    """
+    for core in prange(cores):
+        first, last = len(x) * np.intp(core) // cores, len(x) * (np.intp(core) + 1) // cores
+        block(x[first:last], normed[first:last], held[0], layer, rows, int(start + first))
+
+
 @entry_point
-def forward(w: Weights, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, n_logits: int) -> Any:
+def forward(
+    w: Weights, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, n_logits: int, cores: int
+) -> Any:
     """The trunk if `depth` is -1, or else that MTP module, reading `hidden`. Arrays keep a batch of one."""
     shape, x = w.shape, embed(w.embed, tokens[0])
     s, d = x.shape
@@ -144,13 +175,17 @@ def forward(w: Weights, tokens: Array, hidden: Array, depth: int, cache: Array, 
         paste(both, d, rms_norm(hidden[0], w.mtp.hidden_norm[depth], shape.eps), 0, d)
         x, first, norm = linear(both, w.mtp.merge[depth]), shape.n_layers + depth, w.mtp.norm[depth]
 
-    turns = w.turns[start : start + s]
+    cores = min(s, cores)
+    held = [w]  # a threaded loop takes no nested tuples, but it does take a list of them
     for layer in range(first, first + len(cache)):
-        normed = rms_norm(x, w.attention.norm[layer], shape.eps)
-        add(x, attention(normed, w.attention, layer, shape, turns, cache[layer - first, 0], start))
-        add(x, mixture(rms_norm(x, w.mixture.norm[layer], shape.eps), w.mixture, layer, shape))
+        normed, rows = rms_norm(x, w.attention.norm[layer], shape.eps), cache[layer - first, 0]
+        remember(normed, w.attention, layer, shape, w.turns[start:], rows[start:])
+        if cores > 1:
+            block_on_all_cores(x, normed, held, layer, rows, start, cores)
+        else:
+            block(x, normed, w, layer, rows, start)
     x = rms_norm(x, norm, shape.eps)
-    return x.reshape(1, s, d), linear(x[s - n_logits :], w.head).reshape(1, n_logits, len(w.head))
+    return x.reshape(1, s, d), wide_linear(x[s - n_logits :], w.head).reshape(1, n_logits, len(w.head))
 
 
 def gather_weights(model: DeepSeekFlashMini) -> Weights:
@@ -209,12 +244,14 @@ class FusedDeepSeek:
     """Stands in for `DeepSeekFlashMini` in decoding: one sequence, always on a cache."""
 
     engine = "fused"
+    fast_filter = staticmethod(fast_filter)
 
     def __init__(self, model: DeepSeekFlashMini) -> None:
         self.cfg, self.weights = model.cfg, gather_weights(model)
         self.no_hidden = np.empty((1, 0, 0), f32)
         with warming_up():
             self.forward_trunk(torch.zeros(1, 1, dtype=torch.long), self.new_cache(1))
+            fast_filter(np.zeros(1), SampleConfig())
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         cfg = self.cfg
@@ -240,5 +277,7 @@ class FusedDeepSeek:
         fits = batch == 1 and len(rows) == (1 if depth >= 0 else self.cfg.n_layers)
         require(fits, "the fused engine takes one sequence, on a cache from its own new_cache")
         n_logits = count if n_logits is None else min(n_logits, count)
-        states, logits = forward(self.weights, ids, hidden, depth, rows, cache.claim(count), n_logits)
+        states, logits = forward(
+            self.weights, ids, hidden, depth, rows, cache.claim(count), n_logits, torch.get_num_threads()
+        )
         return torch.from_numpy(states), torch.from_numpy(logits)

@@ -14,9 +14,10 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 
-from config import require
+from config import SampleConfig, require
 from engines.jit import entry_point, kernel, threaded, warming_up
-from engines.kernels import add, as_floats, as_weights, attend, columns, linear, paste, rms_norm, rotate, swiglu
+from engines.kernels import add, as_floats, as_weights, attend, columns, gated, paste, rms_norm, rotate, wide_linear
+from engines.sampling import fast_filter
 from model import Cache
 from zoo.llama import Llama
 
@@ -27,7 +28,7 @@ CHUNK = 240  # tokens of a prompt read at a time, which bounds the memory for ac
 
 @kernel
 def project(x: Array, w: Projection, eps: float) -> Array:
-    out = linear(x, w.weight)
+    out = wide_linear(x, w.weight)
     for i in range(len(out)):
         for k in range(len(w.bias)):
             out[i, k] += w.bias[k]
@@ -67,13 +68,14 @@ def layer_step(x: Array, w: Layer, eps: float, turns: Array, rows: Array, start:
     mixed = np.empty_like(q)
     attend_all(q, k, v, rows, start, mixed)
     add(x, project(mixed, w.o, eps))
-    add(x, swiglu(rms_norm(x, w.mlp_norm, eps), w.gate, w.up, w.down))
+    y = rms_norm(x, w.mlp_norm, eps)
+    add(x, wide_linear(gated(wide_linear(y, w.gate), wide_linear(y, w.up)), w.down))
 
 
 @entry_point
 def finish(x: Array, norm: Array, eps: float, head: Array, n_logits: int) -> Any:
     x = rms_norm(x, norm, eps)
-    return x, linear(x[len(x) - n_logits :], head)
+    return x, wide_linear(x[len(x) - n_logits :], head)
 
 
 def gather_layer(w: dict[str, Tensor]) -> Layer:
@@ -89,6 +91,7 @@ def gather_layer(w: dict[str, Tensor]) -> Layer:
 
 class FusedLlama:
     engine = "fused"
+    fast_filter = staticmethod(fast_filter)
 
     def __init__(self, model: Llama) -> None:
         self.model, self.cfg, self.new_cache = model, model.cfg, model.new_cache
@@ -96,6 +99,7 @@ class FusedLlama:
         self.norm, self.head = as_floats(model.final_norm), as_weights(model.head)
         with warming_up():
             self.forward_trunk(torch.zeros(1, 1, dtype=torch.long), self.new_cache(1))
+            fast_filter(np.zeros(1), SampleConfig())
 
     def forward_trunk(self, tokens: Tensor, cache: Cache, n_logits: int | None = None) -> tuple[Tensor, Tensor]:
         require(len(tokens) == 1, "the fused engine takes one sequence")

@@ -40,13 +40,8 @@ def as_floats(tensor: torch.Tensor) -> Array:
 
 
 @inlined
-def fma4(four: Any, one: Any, sums: Any) -> Any:
-    return (
-        fma(four[0], one, sums[0]),
-        fma(four[1], one, sums[1]),
-        fma(four[2], one, sums[2]),
-        fma(four[3], one, sums[3]),
-    )
+def fma3(three: Any, one: Any, sums: Any) -> Any:
+    return fma(three[0], one, sums[0]), fma(three[1], one, sums[1]), fma(three[2], one, sums[2])
 
 
 @inlined
@@ -58,25 +53,25 @@ def put(out: Array, token: int, row: int, sums: Any) -> None:
 def tile(x: Array, w: Array, out: Array, token: int, row: int, n: int) -> None:
     """Dot products of 4 weight rows with n <= 3 tokens, over the columns that fill whole vectors.
 
-    Each weight is loaded and widened once and then serves n tokens. The twelve running sums take
-    twelve of AVX2's sixteen registers. Callers give a constant n, so the `if`s are compiled away.
+    Each weight is loaded and widened once and then serves n tokens. Twelve running sums, three
+    tokens and one weight fill AVX2's sixteen registers. Callers give a constant n, so the compiler
+    drops the sums that are never stored.
     """
     zero = splat(f32(0))
-    first = second = third = (zero, zero, zero, zero)
+    a = b = c = d = (zero, zero, zero)
     for vector in range(x.shape[1] // LANES):
         k = vector * LANES
         prefetch(w, row + 2 * ROWS, ROWS * k)  # a later tile's weights, while this one computes
-        weights = load(w, row, k), load(w, row + 1, k), load(w, row + 2, k), load(w, row + 3, k)
-        first = fma4(weights, load(x, token, k), first)
-        if n > 1:
-            second = fma4(weights, load(x, token + 1, k), second)
-        if n > 2:
-            third = fma4(weights, load(x, token + 2, k), third)
-    put(out, token, row, first)
+        xs = load(x, token, k), load(x, token + min(1, n - 1), k), load(x, token + n - 1, k)
+        a = fma3(xs, load(w, row, k), a)
+        b = fma3(xs, load(w, row + 1, k), b)
+        c = fma3(xs, load(w, row + 2, k), c)
+        d = fma3(xs, load(w, row + 3, k), d)
+    put(out, token, row, (a[0], b[0], c[0], d[0]))
     if n > 1:
-        put(out, token + 1, row, second)
+        put(out, token + 1, row, (a[1], b[1], c[1], d[1]))
     if n > 2:
-        put(out, token + 2, row, third)
+        put(out, token + 2, row, (a[2], b[2], c[2], d[2]))
 
 
 @kernel
@@ -125,10 +120,17 @@ def matmul_on_all_cores(x: Array, w: Array, out: Array) -> None:
 def linear(x: Array, w: Array) -> Array:
     """x @ w.T"""
     out = np.empty((len(x), len(w)), f32)
+    matmul(x, w, out, 0, len(w))
+    return out
+
+
+@kernel
+def wide_linear(x: Array, w: Array) -> Array:
+    """The same, with the weight rows shared among the cores if there are enough of them."""
     if len(x) * w.size < THREADED_WORK:
-        matmul(x, w, out, 0, len(w))
-    else:
-        matmul_on_all_cores(x, w, out)
+        return linear(x, w)
+    out = np.empty((len(x), len(w)), f32)
+    matmul_on_all_cores(x, w, out)
     return out
 
 
@@ -140,17 +142,13 @@ def blend(shares: Array, rows: Array, out: Array) -> None:
     zero = splat(f32(0))
     for line in range(len(out)):
         for k in range(0, tiled_width, 4 * LANES):
-            sums = (zero, zero, zero, zero)
+            a = b = c = d = zero
             for i in range(count):
-                four = (
-                    load(rows, i, k),
-                    load(rows, i, k + LANES),
-                    load(rows, i, k + 2 * LANES),
-                    load(rows, i, k + 3 * LANES),
-                )
-                sums = fma4(four, splat(shares[line, i]), sums)
-            for part in range(4):
-                store(out, line, k + part * LANES, sums[part])
+                share = splat(shares[line, i])
+                a, b = fma(load(rows, i, k), share, a), fma(load(rows, i, k + LANES), share, b)
+                c, d = fma(load(rows, i, k + 2 * LANES), share, c), fma(load(rows, i, k + 3 * LANES), share, d)
+            for part, total_of_part in enumerate((a, b, c, d)):
+                store(out, line, k + part * LANES, total_of_part)
         for k in range(tiled_width, width):
             total = f32(0)
             for i in range(count):
@@ -230,12 +228,12 @@ def rotate(x: Array, first: int, stride: int, gap: int, turns: Array) -> None:
 
 
 @kernel
-def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
-    gates, hidden = linear(x, gate), linear(x, up)
-    for i in range(len(x)):
-        for k in range(len(gate)):
+def gated(gates: Array, hidden: Array) -> Array:
+    """silu(gates) * hidden, written over `hidden`."""
+    for i in range(len(gates)):
+        for k in range(gates.shape[1]):
             hidden[i, k] *= gates[i, k] / (f32(1) + exp(-gates[i, k]))
-    return linear(hidden, down)
+    return hidden
 
 
 @kernel

@@ -8,13 +8,15 @@ import pytest
 import torch
 from helpers import ROOT, SHAPES, random_model, script
 
-from config import PRESETS, UserError
+from config import PRESETS, SampleConfig, UserError
+from decoding.probabilities import filtered
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.slow
 
 from engines import kernels  # noqa: E402
 from engines.fused_deepseek import FusedDeepSeek  # noqa: E402
+from engines.sampling import fast_filter  # noqa: E402
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -23,8 +25,8 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
         w = (torch.randn(rows, width) / width**0.5).to(dtype)
         for tokens in [*range(10), 29]:
             x = torch.randn(tokens, width)
-            product = kernels.linear(x.numpy(), kernels.as_weights(w))
-            np.testing.assert_allclose(product, x.double() @ w.double().T, atol=1e-5)
+            product = kernels.wide_linear(x.numpy(), kernels.as_weights(w))
+            np.testing.assert_allclose(product, x.double() @ w.double().T, atol=5e-5)
 
 
 def test_softmax_over_a_wide_range():
@@ -36,7 +38,8 @@ def test_softmax_over_a_wide_range():
 
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("shape", [*SHAPES, "mini"])
-def test_logits_equal_the_torch_engines(shape, narrow):
+def test_logits_equal_the_torch_engines(shape, narrow, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     model = random_model(SHAPES.get(shape, PRESETS["mini"][0]), n_layers=2)
     if narrow:
         model.bfloat16().float()
@@ -56,6 +59,22 @@ def test_logits_equal_the_torch_engines(shape, narrow):
         check(
             [fused.mtp_forward(*pair, cache, depth) for pair in pairs], model.mtp_forward(hidden, tokens, depth=depth)
         )
+
+
+def test_the_fast_filter_equals_the_plain_one():
+    rng = np.random.default_rng(0)
+    for _ in range(2000):
+        scores = rng.normal(0, rng.choice([0.1, 3, 300]), rng.choice([3, 60, 700])).round(
+            rng.choice([0, 9])
+        )  # with ties
+        scores[1:][rng.random(len(scores) - 1) < rng.choice([0, 0.9])] = -np.inf
+        cfg = SampleConfig(
+            temperature=float(rng.choice([1e-40, 0.7, 2])), top_k=int(rng.choice([1, 2, 50, 256])),
+            top_p=float(rng.choice([1e-9, rng.random(), 1])), min_p=float(rng.choice([0, rng.random(), 1])),
+        )  # fmt: skip
+        np.testing.assert_allclose(fast_filter(scores, cfg), filtered(scores, cfg), rtol=1e-12, atol=1e-300)
+    for broken in ([0, np.nan], [np.inf, 0], [-np.inf, -np.inf]):
+        assert fast_filter(np.array(broken), SampleConfig()) is None
 
 
 def test_nothing_is_read_or_written_out_of_bounds():

@@ -1,5 +1,6 @@
 """The Llama family, against tiny random transformers models, and loading from folders and the Hub."""
 
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -179,7 +180,7 @@ class FakeHub(BaseHTTPRequestHandler):
         for header in {
             "X-Error-Code": code,
             "X-Repo-Commit": "a" * 40,
-            "ETag": path.name,
+            "ETag": hashlib.sha256(data).hexdigest(),
             "Content-Length": len(data),
         }.items():
             self.send_header(*header)

@@ -1,0 +1,55 @@
+"""`filtered` from decoding/probabilities.py as one kernel, for when top-k leaves few tokens.
+
+On the fused engine a small model's step is so quick that two dozen NumPy calls are a real cost,
+and speculation pays it twice for each draft.
+"""
+
+import numpy as np
+from numpy import ndarray as Array
+
+from config import SampleConfig
+from engines.jit import entry_point
+
+MOST = 256  # beyond this many candidates, sorting by insertion is the slow way
+
+
+@entry_point
+def top_k_filter(scores: Array, temperature: float, k: int, top_p: float, min_p: float) -> Array:
+    """The distribution, or an empty array if the scores give none."""
+    # One pass that keeps the best k in order. Nearly every token fails the first test.
+    tokens, best = np.zeros(k, np.intp), np.full(k, -np.inf)
+    floor = -np.inf
+    for token in range(len(scores)):
+        score = scores[token]
+        if not score <= floor:
+            if not score < np.inf:
+                return np.zeros(0)
+            place = k - 1
+            while place and best[place - 1] < score:
+                tokens[place], best[place] = tokens[place - 1], best[place - 1]
+                place -= 1
+            tokens[place], best[place] = token, score
+            floor = best[k - 1]
+    if best[0] == -np.inf:
+        return np.zeros(0)
+
+    weights, total = np.empty(k), 0.0
+    for i in range(k):
+        weights[i] = np.exp((best[i] - best[0]) / temperature)
+        total += weights[i]
+    kept, mass = 0, 0.0
+    while kept < k and weights[kept] > 0 and weights[kept] >= min_p and (top_p == 1 or mass < top_p * total):
+        mass += weights[kept]
+        kept += 1
+    distribution = np.zeros(len(scores))
+    for i in range(kept):
+        distribution[tokens[i]] = weights[i] / mass
+    return distribution
+
+
+def fast_filter(scores: Array, cfg: SampleConfig) -> Array | None:
+    """None leaves the case to the general code."""
+    if not (cfg.temperature and 0 < cfg.top_k <= MOST):
+        return None
+    distribution = top_k_filter(scores, float(cfg.temperature), cfg.top_k, float(cfg.top_p), float(cfg.min_p))
+    return distribution if len(distribution) else None
