@@ -3,13 +3,12 @@
 import argparse
 import io
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NoReturn, TypeVar
-
-import torch
 
 from config import Settings, UserError, flag
 
@@ -91,7 +90,9 @@ def run(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         sys.exit(130)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("(allocate|out of|not enough) memory", str(error)):
+            raise
         sys.exit("error: out of memory; use a smaller model, batch or --max-new-tokens")
     except (UserError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)

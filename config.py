@@ -95,7 +95,7 @@ class ModelConfig(Settings):
 
     @property
     def active_weights_per_layer(self) -> int:
-        """About how many weights one token meets in a layer."""
+        """About how many weights one token meets in a layer, for estimating what a step costs."""
         queries = (self.q_rank or self.dim) * self.n_heads * (self.nope_dim + self.rope_dim) + self.dim * self.q_rank
         rest = (
             self.kv_rank * (self.dim + self.n_heads * (self.nope_dim + self.v_dim))

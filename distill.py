@@ -119,6 +119,7 @@ def new_run(flags: cli.Flags, options: DistillConfig, team: Team) -> Run:
         with team.leader_first():
             if team.leads:
                 write_own_text(Generator(model, tokenizer, team.device), options.own_tokens, cfg.seed, own)
+        model.set_attn_impl("naive")  # decoding may have left it on the other path
     data = load_text(source, options, team, model.cfg.max_seq_len, tokenizer)
     require(len(data.valid) > options.unroll + 1, "the validation text is too short; give --valid more text")
     data.prompt, data.description = contents["prompt"], contents["trained_on"]

@@ -22,7 +22,7 @@ from dataio.loading import default_model, is_hugging_face
 from dataio.prompts import tokenise_prompt
 from evaluation import report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for
-from generate import Generator
+from generate import DRAFTERS, Generator
 
 PLAIN = ""  # in place of a drafter's name
 
@@ -92,7 +92,10 @@ def write_result(
         result["complete"] &= len(tried) == len(questions)
         result[name] = figures = scoring.figures(ours, plain, greedy=not settings["temperature"])
         figures["num_too_long"] = len(tried) - len(ours)
+        figures["num_cut_short"] = sum(turns[-1]["finish_reason"] in ("length", "context") for turns in ours)
         if name == "gsm8k":
+            if figures["num_cut_short"]:
+                note(f"{figures['num_cut_short']} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
             figures["accuracy"], figures["plain"]["accuracy"] = (scoring.accuracy(x, references) for x in (ours, plain))
         if name == "humaneval":
             with open(f"{stem}-humaneval.jsonl", "w", encoding="utf-8") as file:
@@ -112,11 +115,11 @@ def fresh_stem(out: Path) -> Path:
 
 
 def changed_at(name: str) -> list[int]:
-    """So that samples from a checkpoint's earlier self are not taken for its own."""
+    """So that samples from a checkpoint's earlier self are not taken for its own. A typo fails here, early."""
     path = Path(name).expanduser()
     if is_hugging_face(name):
         return [file.stat().st_mtime_ns for file in sorted(path.glob("*.safetensors"))]
-    return [checkpoint.locate(name).stat().st_mtime_ns] if path.exists() or name == "bundled" else []
+    return [] if name in DRAFTERS else [checkpoint.locate(name).stat().st_mtime_ns]
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -13,7 +13,7 @@ token and q is the drafter's.
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import torch
@@ -36,13 +36,17 @@ from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from devices import pick_device
 from engines import choose_engine, start_engine
+from model import DeepSeekFlashMini
 
 # ---- Plain decoding ----------------------------------------------------------------------------
 
 
 @torch.inference_mode()
 def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[int]:
-    """One pass for each token. The caller decides when to stop."""
+    """One pass for each token. The caller decides when to stop.
+
+    A draw names its position so that the match rule can repeat it exactly (see `SharedNoise`).
+    """
     cache = model.new_cache(history.capacity)
     while True:
         _, logits = step(model, history.tokens[cache.length :], cache, n_logits=1)
@@ -73,15 +77,16 @@ def rejection_rule(
 class MTPDrafter:
     """The model drafts for itself. Draft k comes from MTP module k, or from the last one there is.
 
-    Row i of module k is made from the state at i that the module before it gave (the trunk, for
-    module 0) and from token i + k + 1.
+    With one module and the tokens A B C, the trunk has given states for A and B. The module reads
+    (A's state, B) and (B's state, C), and drafts D. Then it reads (its own last state, D), and so on.
+    A further module would read the states of the one before it, with the tokens one further on.
     """
 
     def __init__(self, model: Model, capacity: int) -> None:
         require(model.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
         self.model, self.cost = model, step_cost(model, 1, mtp=True)
         self.caches = [model.new_cache(capacity, mtp=True) for _ in range(model.cfg.n_mtp)]
-        self.inputs = self.caches[0].rows.new_empty(model.cfg.n_mtp, 1, capacity, model.cfg.dim)
+        self.inputs = self.caches[0].rows.new_empty(model.cfg.n_mtp, 1, capacity, model.cfg.dim)  # each one's states
         self.rows = 0  # states that the trunk has given: one for each token but the newest
 
     def observe(self, hidden: Tensor) -> None:
@@ -92,20 +97,25 @@ class MTPDrafter:
         self.rows += hidden.shape[1]
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        last = len(self.caches) - 1
-        for k in count() if self.rows else ():
-            depth = min(k, last)
-            cache = self.caches[depth]
-            first = cache.length
-            if k <= last:  # catch up on the rows that this module lacks
-                hidden = self.inputs[depth, :, first : self.rows]
-            tokens = as_batch(history.tokens[first + depth + 1 :], cache)
-            hidden, logits = self.model.mtp_forward(hidden, tokens, cache, depth, n_logits=1)
-            if k < last:
-                self.inputs[depth + 1, :, first : self.rows] = hidden
-            hidden = hidden[:, -1:]  # once out of modules, the last one's output stands in for its next input
-            q = probabilities(on_host(logits)[0], history)
+        """The loop appends each draft to `history` before it asks for the next."""
+        if not self.rows:  # a prompt of one token has left no state to draft from
+            return
+        for depth, cache in enumerate(self.caches):
+            lacking = slice(cache.length, self.rows)
+            hidden, q = self.predict(self.inputs[depth, :, lacking], history, depth)
+            if depth + 1 < len(self.caches):
+                self.inputs[depth + 1, :, lacking] = hidden
             yield rng.choose(q, len(history)), q
+        while True:  # out of modules: the last one's own output stands in for the state it should get
+            hidden, q = self.predict(hidden[:, -1:], history, depth)
+            yield rng.choose(q, len(history)), q
+
+    def predict(self, hidden: Tensor, history: History, depth: int) -> tuple[Tensor, Distribution]:
+        """Pair these states with as many of the newest tokens."""
+        cache = self.caches[depth]
+        tokens = as_batch(history.tokens[-hidden.shape[1] :], cache)
+        hidden, logits = self.model.mtp_forward(hidden, tokens, cache, depth, n_logits=1)
+        return hidden, probabilities(on_host(logits)[0], history)
 
 
 @torch.inference_mode()
@@ -113,7 +123,10 @@ def speculative_tokens(
     model: Model, history: History, rng: Randomness, drafter: Drafter, rule: Rule,
     pace: AutoPace | FixedPace, watchers: list[Callable[[Round], None]],
 ) -> Iterator[int]:  # fmt: skip
-    """One pass for each round of drafts. Between rounds the cache holds all but the newest token."""
+    """One pass for each round of drafts. Between rounds the cache holds all but the newest token.
+
+    `pace` says how many drafts to ask for. `watchers` are shown each round, to count or print it.
+    """
     cache = model.new_cache(history.capacity)
     if len(history) > 1:
         drafter.observe(step(model, history.tokens[:-1], cache, n_logits=0)[0])
@@ -195,7 +208,8 @@ class Generator:
         if name in DRAFTERS:
             return DRAFTERS[name](self.model, capacity)
         if name not in self.draft_models:
-            self.draft_models[name] = start_engine(open_draft_model(name, self.tokenizer), self.engine, self.device)
+            model = open_draft_model(name, self.tokenizer)
+            self.draft_models[name] = start_engine(model, self.engine, self.device, self.attn_impl)
         return ModelDrafter(self.draft_models[name], capacity)
 
     def stream(
@@ -208,6 +222,8 @@ class Generator:
         history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer, self.model)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
+        if isinstance(self.model, DeepSeekFlashMini):  # another Generator may share the model
+            self.model.set_attn_impl(self.attn_impl or "absorb")
         if not speculative:
             completion.tokens = plain_tokens(self.model, history, SharedNoise(cfg.seed, sample))
             return completion

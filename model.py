@@ -151,7 +151,7 @@ class MLA(nn.Module):
         u_k, u_v = self.kv_up.weight.unflatten(0, (self.h, -1)).split([self.n, self.v], dim=1)
         queries = torch.cat([einsum("bhsn,hnc->bhsc", q_n, u_k), q_r], dim=-1)
         shared = rows[:, None].expand(-1, self.h, -1, -1)  # as keys and as values; a view, no copy
-        mixed = self.attend(queries, shared, shared, mask)[..., : self.c]
+        mixed = self.attend(queries, shared, shared, mask)[..., : self.c]  # Σ a c, less the k_r that came along
         return einsum("bhsc,hvc->bhsv", mixed, u_v)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
@@ -304,9 +304,11 @@ class MTP(nn.Module):
         self.block = Block(cfg, dense=False)
         self.norm = RMSNorm(cfg.dim, cfg.norm_eps)
 
-    def forward(self, hidden: Tensor, embedded: Tensor, *attention: Tensor | None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, embedded: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None
+    ) -> Tensor:
         x = self.merge(torch.cat([self.token_norm(embedded), self.hidden_norm(hidden)], dim=-1))
-        return self.norm(self.block(x.to(hidden.dtype), *attention))
+        return self.norm(self.block(x.to(hidden.dtype), turns, mask, rows))
 
 
 class DeepSeekFlashMini(nn.Module):

@@ -38,6 +38,7 @@ class JointLoss(nn.Module):
         """From token windows [b, s + 1]: the loss to minimise, and the next-token loss to report."""
         model, head = self.model, self.model.head.weight
         hidden, _ = model.forward_trunk(windows[:, :-1], n_logits=0)
+        # This is cross_entropy(model.head(hidden), targets), without all the logits in memory at once.
         main = total = head_cross_entropy(hidden, head, windows[:, 1:])
 
         # Each MTP module looks one token further, so it has one position fewer to learn from.
@@ -121,7 +122,10 @@ def validate(run: Run) -> dict[str, Any]:
 
 
 def fit(run: Run, objective: nn.Module, evaluate: Callable[[Run], dict[str, Any]], score: str) -> None:
-    """The training loop. best.pt is the model whose evaluation gave the lowest `score`."""
+    """The training loop. best.pt is the model whose evaluation gave the lowest `score`.
+
+    `Run` (training/run.py) holds the batches, the optimisers and the clock, and does the saving.
+    """
     objective = run.team.share(objective.train())
     if run.options.compile:
         objective.compile()

@@ -25,6 +25,8 @@ BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_
         codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}  # fmt: skip
 # GPT-2's split never joins a word to the white space after it, so a cut there changes no token.
 LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
+HIDDEN = re.compile(r"\..*")
+RUN_OUTPUT = re.compile(r"\..*|tokens|earlier-\d+|(best\.pt|last\.pt|log\.jsonl|loss\.png)(\.partial)?")
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
@@ -52,9 +54,10 @@ def walk(path: Path) -> Iterator[Path]:
     """Every file below a folder, except hidden ones and the output of training runs."""
     if path.is_file():
         yield path
-    elif path.is_dir() and not (path / "tokens" / "corpus.json").exists():
+    elif path.is_dir():
+        unwanted = RUN_OUTPUT if (path / "tokens" / "corpus.json").exists() else HIDDEN
         for child in sorted(path.iterdir()):
-            if not child.name.startswith(".") and not (child.is_symlink() and child.is_dir()):
+            if not unwanted.fullmatch(child.name) and not (child.is_symlink() and child.is_dir()):
                 yield from walk(child)
 
 

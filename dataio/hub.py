@@ -49,11 +49,12 @@ class Repository:
             absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(
                 error, errors.LocalEntryNotFoundError
             )
-            if absent or not required:
+            if absent or (not required and hub.constants.HF_HUB_OFFLINE):
                 return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:100]
             raise UserError(
-                f"cannot fetch {file} of {self.name} ({cause}); check the name and the connection"
+                f"cannot fetch {file} of {self.name} ({cause}); check the name and the connection, "
+                "or set HF_HUB_OFFLINE=1 to make do with what is cached"
             ) from None
         if not isinstance(path, str):  # the cache knows that there is no such file
             return None

@@ -55,9 +55,8 @@ def open_model(name: object, tokenizer_path: object = None) -> tuple[Any, Tokeni
 def open_draft_model(name: str, target_tokenizer: Tokenizer) -> Any:
     known = name == "bundled" or Path(name).expanduser().exists() or is_hugging_face(name)
     require(known, f"--draft {name} is not mtp, ngram, an existing checkpoint or a Hugging Face id")
-    model, tokenizer, _ = open_model(name)
-    require(
-        tokenizer.same_vocabulary(target_tokenizer),
-        f"--draft {name} has another vocabulary than the model; train one with: train.py --tokenizer MODEL",
-    )
+    mismatch = f"--draft {name} has another vocabulary than the model; use one with the same tokenizer"
+    require(open_tokenizer(name).same_vocabulary(target_tokenizer), mismatch)  # before any weights are fetched
+    model = open_model(name)[0]
+    require(model.cfg.vocab_size >= target_tokenizer.vocab_size, mismatch)
     return model

@@ -37,4 +37,6 @@ def encode_prompt(prompt: str | list[Any], tokenizer: Tokenizer, context: int, m
         return ids
     keep = context - max(1, min(max_new_tokens, context // 2))
     note(f"warning: the prompt has {len(ids):,} tokens and the context holds {context:,}; keeping its last {keep:,}")
+    if ids[0] == tokenizer.bos_id != tokenizer.eos_id:  # a model that always saw its start token is lost without it
+        ids[-keep] = ids[0]
     return ids[-keep:]

@@ -63,5 +63,7 @@ def write_stories(path: Path, count: int = 6000) -> Path:
     for words, plot in [(CHINESE_WORDS, CHINESE_PLOT), (ENGLISH_WORDS, ENGLISH_PLOT)] * (count // 2):
         cast = {role: rng.choice(options.split()).replace("_", " ") for role, options in words.items()}
         stories.append("".join(rng.choice(lines) for lines in plot).format(**cast))
-    path.write_text(f"\n{END_OF_TEXT}\n".join(stories), "utf-8")
+    text = f"\n{END_OF_TEXT}\n".join(stories).encode()
+    if not path.exists() or path.read_bytes() != text:  # other processes of the run may be reading it
+        path.write_bytes(text)
     return path

@@ -87,7 +87,8 @@ class Tokenizer:
         return [self.spelling(token) for token in range(self.vocab_size)]
 
     def same_vocabulary(self, other: "Tokenizer") -> bool:
-        return self.inner.get_vocab() == other.inner.get_vocab()
+        """Models of one family may name their special tokens differently, which does no harm."""
+        return self.inner.get_vocab(with_added_tokens=False) == other.inner.get_vocab(with_added_tokens=False)
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:

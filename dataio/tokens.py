@@ -23,7 +23,9 @@ from dataio.tokenizer import Tokenizer, train_tokenizer
 HELD_OUT = 0.1
 MAX_HELD_OUT = 1_000_000  # characters
 STRETCH = 100_000  # smaller files are pooled to this many characters before their end is held out
-TOKENIZER_SAMPLE = 12_000_000  # characters; more takes memory and hardly changes the merges
+# The tokenizer learns from a sample, as more takes memory and hardly changes the merges. Text without
+# spaces, such as Chinese, takes by far the most, and is known by its bytes beyond one a character.
+SAMPLE_CHARACTERS, SAMPLE_EXTRA_BYTES = 12_000_000, 6_000_000
 CACHE_VERSION = 1
 
 
@@ -63,7 +65,7 @@ class Split:
         _, firsts, kinds = np.unique(np.array(digests), return_index=True, return_inverse=True)
         original = firsts[kinds]  # each document's first copy
         self.is_first = original == np.arange(len(sizes))
-        cuts = np.array(sizes)
+        cuts, self.n_characters = np.array(sizes), sum(sizes)
         if valid_files:
             cuts[: file_ends[len(valid_files) - 1]] = 0
         else:
@@ -87,7 +89,9 @@ class Split:
 
     def sample(self) -> Iterator[str]:
         """Training text for the tokenizer, spread evenly over the corpus."""
-        stride = 1 + int(self.cuts.sum()) // TOKENIZER_SAMPLE
+        stride = 1 + max(
+            self.n_characters // SAMPLE_CHARACTERS, (self.n_bytes - self.n_characters) // SAMPLE_EXTRA_BYTES
+        )
         return islice(filter(None, self.pieces(held_out=False)), 0, None, stride)
 
 
@@ -151,8 +155,8 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
     if isinstance(vocabulary, int) and fit_vocab:
         vocabulary = min(vocabulary, suitable_vocab(split.n_bytes))
 
-    index = folder / "corpus.json"
-    saved = json.loads(index.read_text("utf-8")) if index.exists() else {}
+    index, streams = folder / "corpus.json", (folder / "train.bin", folder / "valid.bin")
+    saved = json.loads(index.read_text("utf-8")) if all(path.exists() for path in (index, *streams)) else {}
     same_tokens = (
         saved.get("vocab_size") == vocabulary
         if isinstance(vocabulary, int)
@@ -162,18 +166,18 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
         index.write_text("{}")  # what is here stops being valid now
         note(f"tokenising {split.n_bytes / 1e6:.2f} MB of text")
         tokenizer = train_tokenizer(split.sample(), vocabulary) if isinstance(vocabulary, int) else vocabulary
-        write_tokens(split.pieces(held_out=False), tokenizer, folder / "train.bin")
+        write_tokens(split.pieces(held_out=False), tokenizer, streams[0])
         saved = {
             "key": [CACHE_VERSION, split.fingerprint],
             "vocab_size": vocabulary if isinstance(vocabulary, int) else None,
             "tokenizer": tokenizer.to_json(),
-            "valid_bytes": write_tokens(split.pieces(held_out=True), tokenizer, folder / "valid.bin"),
+            "valid_bytes": write_tokens(split.pieces(held_out=True), tokenizer, streams[1]),
         }
         with replacing(index) as partial:
             partial.write_text(json.dumps(saved), "utf-8")
 
     tokenizer = Tokenizer.from_json(saved["tokenizer"], index)
-    train, valid = (np.memmap(folder / name, token_type(tokenizer), "r") for name in ("train.bin", "valid.bin"))
+    train, valid = (np.memmap(path, token_type(tokenizer), "r") for path in streams)
     prompt, description = (opening_words(split), names) if cfg.data else (synthetic.PROMPT, synthetic.DESCRIPTION)
     return Corpus(tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint)
 

@@ -135,6 +135,13 @@ def test_the_python_interface(small_checkpoint, capsys, device):
     assert generator.generate("Hi", speculative=True, stop_on_eos=False)[0] == text
 
 
+def test_generators_that_share_a_model_keep_their_attention_paths(small_checkpoint):
+    model, tokenizer = load_model(small_checkpoint, "cpu")[0], load_tokenizer(small_checkpoint)
+    for generator in [Generator(model, tokenizer, "cpu", attn_impl=name) for name in ("naive", "absorb")]:
+        generator.generate("a", max_new_tokens=1, stream=False)
+        assert model.blocks[0].attn.absorb == (generator.attn_impl == "absorb")
+
+
 def test_without_numba_the_torch_engine_runs_and_says_so(monkeypatch, small_checkpoint, capsys):
     monkeypatch.setitem(sys.modules, "numba", None)
     monkeypatch.setattr(engines, "has_numba", engines.has_numba.__wrapped__)

@@ -79,6 +79,9 @@ def test_resume_refuses_what_it_cannot_honour():
     fit("--steps 2")
     with pytest.raises(UserError, match="--dim cannot change"):
         fit("--resume --dim 64")
+    with pytest.raises(UserError, match="--preset cannot change"):
+        fit("--resume --preset base")
+    Path("checkpoints/tokens/train.bin").unlink()
     fit("--resume --steps 4")
     assert log()[-1]["step"] == 4
     Path("stories.txt").write_text("other text " * 200)
@@ -111,6 +114,13 @@ def test_a_second_run_keeps_the_first():
     fit("--minutes 0.005 --seed 1")
     assert Path("checkpoints/earlier-1/best.pt").read_bytes() == first != Path("checkpoints/best.pt").read_bytes()
     assert log()[-1]["seconds"] >= 0.3 and "val_bpb" in log()[-1]
+
+
+def test_a_run_may_save_beside_its_text():
+    flags = SMALL.replace("stories.txt", ". --out .").split()
+    train.main([*flags, "--steps", "2"])
+    train.main([*flags, "--steps", "3", "--resume"])
+    assert log(".")[-1]["step"] == 3
 
 
 def test_a_failed_save_or_a_nan_loss_leaves_the_old_checkpoint(monkeypatch):

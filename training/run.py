@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import shutil
 import signal
 import time
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import DataConfig, RunConfig, TrainConfig
+from config import DataConfig, RunConfig, TrainConfig, require
 from console import note, progress_bar
 from dataio import checkpoint
 from dataio.tokens import Corpus, train_batch
@@ -44,6 +46,8 @@ class Run:
         """`task` holds the script's name, its own settings, and the prefix of the weights that it `trains`."""
         self.model, self.data, self.cfg, self.source = model.to(team.device), data, cfg, source
         self.options, self.team, self.task = options, team, task
+        compiler = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl")))
+        require(compiler or not options.compile, "--compile needs a C++ compiler, and none was found; leave it out")
         self.out = Path(options.out).expanduser()
         for name, weight in model.named_parameters():
             weight.requires_grad_(name.startswith(task.get("trains", "")))

@@ -1,7 +1,7 @@
 """From flags to a run that is ready to step: a new model, a fine-tune, or a resumed run."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,8 @@ def new_run(flags: Flags, options: RunConfig, team: Team) -> Run:
         require(model_cfg.max_seq_len > model_cfg.n_mtp, "--max-seq-len must be above --n-mtp")
         torch.manual_seed(cfg.seed)
         model = DeepSeekFlashMini(replace(model_cfg, vocab_size=data.tokenizer.vocab_size))
-    return begin(Run(model, data, cfg, anchored(source), options, team, {"script": "train.py"}))
+    task = {"script": "train.py", "vocab_size": shape.get("vocab_size", model.cfg.vocab_size), **asdict(start)}
+    return begin(Run(model, data, cfg, anchored(source), options, team, task))
 
 
 def anchored(source: DataConfig) -> DataConfig:
@@ -82,7 +83,7 @@ def resumed_run(flags: Flags, options: RunConfig, team: Team, script: str = "tra
 
     # The length may change and the files may have moved. Other flags may only repeat the run's own.
     settled = contents["config"] | state["train"] | state["task"]
-    for name in sorted(flags.values.keys() & settled.keys() - {"steps", "minutes", "vocab_size"}):
+    for name in sorted(flags.values.keys() & settled.keys() - {"steps", "minutes"}):
         require(flags.values[name] == settled[name], f"{flag(name)} cannot change on --resume; it was {settled[name]}")
     cfg = schedule(TrainConfig(**state["train"]), flags)
     source = anchored(DataConfig(**state["data"] | flags.given(DataConfig)))
@@ -93,6 +94,8 @@ def resumed_run(flags: Flags, options: RunConfig, team: Team, script: str = "tra
     data.prompt, data.description = contents["prompt"], contents["trained_on"]
     run = Run(model, data, cfg, source, options, team, state["task"])
     run.restore(state)
+    if options.stop_at and options.stop_at <= run.at.step:
+        note(f"--stop-at {options.stop_at} has passed already, so the run goes on to its end")
     finished = "is finished; raise --steps or --minutes to go on" if run.progress() >= 1 else "resumes"
     note(f"the run in {run.out}, at step {run.at.step}, {finished}")
     return run

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import console
+from config import require
 from devices import pick_device
 
 
@@ -24,6 +25,7 @@ class Team:
             if self.device.type == "cuda":
                 self.device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
                 torch.cuda.set_device(self.device)
+            require(self.device.type != "mps", "torchrun cannot share an MPS device; add --device cpu")
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
 
     def share(self, module: nn.Module) -> nn.Module:
