@@ -126,10 +126,10 @@ class TrainConfig(Settings):
 
     steps: int | None = option(None, "length of the run in optimiser steps", min=1)
     minutes: float | None = option(None, "length of the run by the clock, in place of --steps", above=0)
-    batch_size: int = option(8, "windows in one forward pass, on each process", min=1)
+    batch_size: int = option(6, "windows in one forward pass, on each process", min=1)
     grad_accum: int = option(1, "forward passes in one optimiser step", min=1)
-    lr: float = option(0.01, "peak learning rate of Muon, for the matrices", above=0)
-    adam_lr: float = option(0.006, "peak learning rate of AdamW, for the rest", above=0)
+    lr: float = option(0.02, "peak learning rate of Muon, for the matrices", above=0)
+    adam_lr: float = option(0.01, "peak learning rate of AdamW, for the rest", above=0)
     weight_decay: float = option(0.1, "weight decay of the matrices and the embedding", min=0)
     warmup: float = option(0.02, "share of the run in which the learning rate rises", min=0, max=1)
     decay: float = option(0.7, "share of the run in which it falls to zero", min=0, max=1)
@@ -137,7 +137,7 @@ class TrainConfig(Settings):
     mtp_weight: float = option(0.3, "weight of the MTP loss", min=0)
     balance_weight: float = option(1e-4, "weight of the per-sequence expert balance loss", min=0)
     bias_rate: float = option(1e-3, "how far a router bias moves in a step", min=0)
-    evals: int = option(5, "evaluations in a run; each also saves", min=1)
+    evals: int = option(3, "evaluations in a run; each also saves", min=1)
     seed: int = option(0, "seeds the weights and the order of the batches", min=0, max=2**63 - 1)
 
     def __post_init__(self) -> None:
@@ -167,7 +167,7 @@ class StartConfig(Settings):
 
 # fmt: off
 PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
-    "tiny": (ModelConfig(), TrainConfig(steps=800)),  # minutes on a CPU
+    "tiny": (ModelConfig(tie_embeddings=False), TrainConfig(steps=700)),  # minutes on a CPU
     "mini": (  # the bundled model: hours on a CPU
         ModelConfig(vocab_size=6144, max_seq_len=512, dim=192, n_layers=8, n_heads=3, q_rank=96,
                     n_experts=8, expert_dim=128),

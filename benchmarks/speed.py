@@ -42,6 +42,7 @@ class SpeedConfig(Settings):
     num_samples: int = option(20, "prompts from each", min=1)
     data_dir: str = option("data", "where benchmark files are")
     peers: bool = option(True, "race transformers and llama.cpp too")
+    skip: tuple[str, ...] = option((), "leave out the decoder of this name; repeatable")
     peer_dtype: str = option("float32", "what transformers computes in", choices=("float32", "bfloat16"))
 
 
@@ -112,9 +113,10 @@ def main() -> None:
     }
     with TemporaryDirectory() as folder:
         entries = contestants(cfg, flags.build(SpecConfig), fused, Path(folder))
-        chosen = {name: fastest(choices, next(iter(prompts.values()))[0]) for name, choices in entries.items()}
+        warm_up = next(iter(prompts.values()))[0]
+        chosen = {name: fastest(choices, warm_up) for name, choices in entries.items() if name not in cfg.skip}
         print(
-            "| prompts | decoder | threads | tokens/s | per prompt: median (range) | over fused plain |\n"
+            "| prompts | decoder | threads | tokens/s | per prompt: median (range) | over the first |\n"
             + "| --- " * 6
             + "|"
         )
@@ -131,7 +133,7 @@ def main() -> None:
             for name, pairs in runs.items():
                 each = [n / t for n, t in pairs]
                 spread = f"{statistics.median(each):.1f} ({min(each):.1f}-{max(each):.1f})"
-                ratio = rates[name] / rates["fused, plain"]
+                ratio = rates[name] / next(iter(rates.values()))
                 print(
                     f"| {benchmark} | {name} | {chosen[name][0]} | {rates[name]:.1f} | {spread} | {ratio:.3f} |",
                     flush=True,

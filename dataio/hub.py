@@ -27,7 +27,7 @@ class Repository:
     def find(self, file: str, required: bool = True) -> Path | None:
         path = self.folder / file if self.folder.is_dir() else self.download(file, required)
         found = path is not None and path.is_file()
-        require(found or not required, f"{self.name} lacks {file}; use a complete copy with safetensors weights")
+        require(found or not required, f"{self.name} lacks {file}; check the name, and that the copy is complete")
         return path if found else None
 
     def download(self, file: str, required: bool) -> Path | None:
@@ -46,9 +46,8 @@ class Repository:
                 f"{self.name} is neither a path here nor a public model on Hugging Face; check the name"
             ) from None
         except Exception as error:  # the HTTP client has exceptions of its own
-            absent = isinstance(error, errors.EntryNotFoundError) and not isinstance(
-                error, errors.LocalEntryNotFoundError
-            )
+            replies = [getattr(failure, "response", None) for failure in (error, error.__cause__)]
+            absent = any(getattr(reply, "status_code", None) == 404 for reply in replies)
             if absent or (not required and hub.constants.HF_HUB_OFFLINE):
                 return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:100]

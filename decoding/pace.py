@@ -26,10 +26,12 @@ class AutoPace:
     """If each draft stands with chance a, n drafts give 1 + a + ... + aⁿ tokens. Pick the best rate."""
 
     MEMORY = 0.95  # per round with drafts
+    LEEWAY = 1.1  # the costs are rough and speculation was asked for, so a close call goes to drafting
 
     def __init__(self, target: Model, draft_cost: float) -> None:
         self.costs = [step_cost(target, n + 1) + n * draft_cost for n in range(LONGEST + 1)]
-        self.accepted, self.judged = 3.0, 4.0  # a hopeful start
+        self.costs[0] *= self.LEEWAY
+        self.accepted, self.judged = 6.8, 8.0  # a hopeful start, which one rejection does not undo
         self.idle, self.patience = 0, 8
 
     def next_length(self) -> int:
@@ -58,7 +60,7 @@ def step_cost(model: Any, tokens: int, mtp: bool = False) -> float:
     weights = layers * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
     sampling = tokens * (30 + cfg.vocab_size * 0.004)
     if getattr(model, "engine", "torch") == "torch":  # calling operators, more than running them
-        return layers * (500 + 40 * tokens) + weights * (2 + 0.5 * tokens) * 1e-4 + sampling
+        return 300 + layers * (500 + 25 * tokens) + weights * (3 + 0.15 * tokens) * 1e-4 + sampling
     if weights < 16e6:  # in the CPU's cache, so arithmetic sets the pace
-        return 30 + weights * (5 + 5 * tokens) * 1e-5 + sampling
-    return weights * max(8 + 0.4 * tokens, 2.6 * tokens) * 1e-5 + sampling  # the slower of memory and arithmetic
+        return 30 + weights * (10 + 4 * tokens) * 1e-5 + sampling
+    return weights * max(7 + 0.6 * tokens, 2 + 1.8 * tokens) * 1e-5 + sampling  # the slower of memory and arithmetic

@@ -60,7 +60,7 @@ class CompileNotice(event.Listener):
     def on_start(self, event: object) -> None:
         if not self.shown:
             self.shown = True
-            note("compiling the fused engine's kernels, which takes up to a minute; later runs reuse them")
+            note("compiling the fused engine's kernels, which takes about a minute; later runs reuse them")
 
     def on_end(self, event: object) -> None:
         pass

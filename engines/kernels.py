@@ -21,7 +21,8 @@ from engines.simd import LANES, fma, load, load_one, prefetch, splat, store, tot
 
 ROWS = 4  # weight rows in a tile
 THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
-PARTS = 64  # into which a threaded product is cut
+AHEAD = 512  # weights that are asked for before they are needed
+PARTS = 16  # into which a threaded product is cut
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
 
 
@@ -45,13 +46,13 @@ def fma3(three: Any, one: Any, sums: Any) -> Any:
 
 
 @inlined
-def put(out: Array, token: int, row: int, sums: Any) -> None:
-    out[token, row], out[token, row + 1], out[token, row + 2], out[token, row + 3] = totals(sums)
+def put(out: Array, token: int, row: int, gap: int, sums: Any) -> None:
+    out[token, row], out[token, row + gap], out[token, row + 2 * gap], out[token, row + 3 * gap] = totals(sums)
 
 
 @inlined
-def tile(x: Array, w: Array, out: Array, token: int, row: int, n: int) -> None:
-    """Dot products of 4 weight rows with n <= 3 tokens, over the columns that fill whole vectors.
+def tile(x: Array, w: Array, out: Array, token: int, row: int, gap: int, n: int) -> None:
+    """Dot products of 4 weight rows, `gap` apart, with n <= 3 tokens, as far as whole vectors go.
 
     Each weight is loaded and widened once and then serves n tokens. Twelve running sums, three
     tokens and one weight fill AVX2's sixteen registers. Callers give a constant n, so the compiler
@@ -61,17 +62,17 @@ def tile(x: Array, w: Array, out: Array, token: int, row: int, n: int) -> None:
     a = b = c = d = (zero, zero, zero)
     for vector in range(x.shape[1] // LANES):
         k = vector * LANES
-        prefetch(w, row + 2 * ROWS, ROWS * k)  # a later tile's weights, while this one computes
+        prefetch(w, row + (vector & 3) * gap, k + AHEAD)  # each of the four streams in turn
         xs = load(x, token, k), load(x, token + min(1, n - 1), k), load(x, token + n - 1, k)
         a = fma3(xs, load(w, row, k), a)
-        b = fma3(xs, load(w, row + 1, k), b)
-        c = fma3(xs, load(w, row + 2, k), c)
-        d = fma3(xs, load(w, row + 3, k), d)
-    put(out, token, row, (a[0], b[0], c[0], d[0]))
+        b = fma3(xs, load(w, row + gap, k), b)
+        c = fma3(xs, load(w, row + 2 * gap, k), c)
+        d = fma3(xs, load(w, row + 3 * gap, k), d)
+    put(out, token, row, gap, (a[0], b[0], c[0], d[0]))
     if n > 1:
-        put(out, token + 1, row, (a[1], b[1], c[1], d[1]))
+        put(out, token + 1, row, gap, (a[1], b[1], c[1], d[1]))
     if n > 2:
-        put(out, token + 2, row, (a[2], b[2], c[2], d[2]))
+        put(out, token + 2, row, gap, (a[2], b[2], c[2], d[2]))
 
 
 @kernel
@@ -79,24 +80,27 @@ def matmul(x: Array, w: Array, out: Array, begin: int, end: int) -> None:
     """out[:, begin:end] = x @ w[begin:end].T
 
     Tokens are the inner loop, so weights come from memory once and from the cache after that.
+    A tile takes one row from each quarter of the weights. Memory is then read as four long streams,
+    which it serves about a quarter faster than the short ones of neighbouring rows.
     """
     tokens, width = x.shape
-    tiled_end, tiled_width = end - (end - begin) % ROWS, width - width % LANES
+    gap = (end - begin) // ROWS
+    tiled_end, tiled_width = begin + ROWS * gap, width - width % LANES
     batch = max(12, L2_FLOATS // width // 3 * 3)
     for first in range(0, tokens, batch):
         last = min(first + batch, tokens)
-        for row in range(begin, tiled_end, ROWS):
+        for row in range(begin, begin + gap):
             token = first
             while token < last:
                 left = last - token
                 if left == 1:
-                    tile(x, w, out, token, row, 1)
+                    tile(x, w, out, token, row, gap, 1)
                     token += 1
                 elif left == 2 or left == 4:
-                    tile(x, w, out, token, row, 2)
+                    tile(x, w, out, token, row, gap, 2)
                     token += 2
                 else:
-                    tile(x, w, out, token, row, 3)
+                    tile(x, w, out, token, row, gap, 3)
                     token += 3
 
     # What the tiles left over, when a size is no multiple of theirs.

@@ -2,7 +2,6 @@
 
 import pkgutil
 import re
-import sys
 from dataclasses import fields
 
 import pytest
@@ -13,6 +12,7 @@ import engines
 import generate
 
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "pretrained/README.md"])
+WITH_SNIPPETS = [page for page in PAGES if "```python" in page.read_text("utf-8")]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 MODULES = "config|model|generate|train|distill|dataio|decoding|engines|training|zoo"
 
@@ -32,7 +32,7 @@ def test_snippets_run(page, monkeypatch, capsys):
 def test_names_links_and_flags_exist(page):
     text = page.read_text("utf-8")
     for name in re.findall(rf"`((?:{MODULES})\.(?!py`|json`|gguf`)[\w.]+)`", text):
-        if name.startswith("engines.") and "numba" not in sys.modules:
+        if name.startswith("engines."):
             pytest.importorskip("numba")
         assert pkgutil.resolve_name(name) is not None
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
