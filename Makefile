@@ -8,10 +8,10 @@ demo: .venv/requirements.txt
 	$(BIN)/python generate.py --ckpt bundled --spec --prompt "在深夜，"
 
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
 
 test-all: test test-slow
 

@@ -17,9 +17,7 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relati
 MODULES = "config|model|generate|train|distill|dataio|decoding|engines|training|zoo"
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_snippets_run(page, monkeypatch, capsys):
     monkeypatch.setattr(engines, "has_numba", lambda: False)  # no compiling here
     monkeypatch.setattr(generate, "DRAFTERS", dict(generate.DRAFTERS))
