@@ -26,7 +26,7 @@ class AuditConfig(Settings):
 
     prompt: str = option("One day, a little", "text to continue", text=True)
     max_new_tokens: int = option(3, "tokens in a completion", min=2, max=8)
-    samples: int = option(20_000, "completions for each way of decoding", min=100)
+    samples: int = option(10_000, "completions for each way of decoding", min=100)
     draft: str | None = option(None, "as for generate.py")
     picture: str = option("exactness.png", "where to draw the chart")
 

@@ -26,7 +26,10 @@ def summary(meta: dict[str, Any]) -> str:
             f", acceptance {meta['accept_rate']:.0%} ({meta['accepted']}/{meta['drafted']})"
             f", accepted length {meta['accept_length']:.2f}"
         )
-    return f"[{line}, finish: {meta['finish_reason']}]"
+    line = f"[{line}, finish: {meta['finish_reason']}]"
+    if meta["rounds"] >= 10 and meta["drafted"] < meta["rounds"] / 2:
+        line += "\nmost rounds had no draft, as none was found or worth its cost; --draft-length N ignores the cost"
+    return line
 
 
 class Trace:
