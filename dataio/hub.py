@@ -1,7 +1,6 @@
 """Models in the Hugging Face layout, from a folder or by id. Only JSON, templates and safetensors are read."""
 
 import json
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,7 @@ class Repository:
     def download(self, file: str, required: bool) -> Path | None:
         hub = need("huggingface_hub", "hub", f"loading {self.name} from Hugging Face")
         errors = need("huggingface_hub.errors", "hub", "loading from Hugging Face")
-        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # its retries end in the error below
+        hub.logging.set_verbosity_error()  # its retries end in the error below
         try:
             path = hub.try_to_load_from_cache(self.name, file, revision=self.revision)
             path = path or hub.hf_hub_download(self.name, file, revision=self.revision)

@@ -234,6 +234,7 @@ def test_two_processes_equal_one():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(" " in torch.__file__, reason="torch.compile cannot link from such a path")
 def test_a_compiled_run_loads_alone_with_no_flags():
     result = script("train.py", *f"{SMALL} --steps 3 --compile --n-layers 1".split())
     assert result.returncode == 0, result.stderr

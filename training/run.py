@@ -48,6 +48,8 @@ class Run:
         self.options, self.team, self.task = options, team, task
         compiler = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl")))
         require(compiler or not options.compile, "--compile needs a C++ compiler, and none was found; leave it out")
+        spaced = " " in torch.__file__  # torch does not quote its own path for the linker
+        require(not (spaced and options.compile), "--compile fails when torch's path has a space in it; leave it out")
         self.out = Path(options.out).expanduser()
         for name, weight in model.named_parameters():
             weight.requires_grad_(name.startswith(task.get("trains", "")))
