@@ -26,11 +26,10 @@ class AutoPace:
     """If each draft stands with chance a, n drafts give 1 + a + ... + aⁿ tokens. Pick the best rate."""
 
     MEMORY = 0.95  # per round with drafts
-    LEEWAY = 1.1  # the costs are rough and speculation was asked for, so a close call goes to drafting
+    LEEWAY = 0.125  # the costs are rough and speculation was asked for, so a good drafter wins a close call
 
     def __init__(self, target: Model, draft_cost: float) -> None:
         self.costs = [step_cost(target, n + 1) + n * draft_cost for n in range(LONGEST + 1)]
-        self.costs[0] *= self.LEEWAY
         self.accepted, self.judged = 6.8, 8.0  # a hopeful start, which one rejection does not undo
         self.idle, self.patience = 0, 8
 
@@ -39,6 +38,7 @@ class AutoPace:
         for n, cost in enumerate(self.costs):
             tokens += chance**n
             rates.append(tokens / cost)
+        rates[0] /= 1 + self.LEEWAY * chance
         # When drafting does not pay, still try one now and then: the text may have changed.
         return rates.index(max(rates)) or int(self.idle >= self.patience)
 

@@ -150,6 +150,7 @@ def test_without_numba_the_torch_engine_runs_and_says_so(monkeypatch, small_chec
 
 
 @pytest.mark.skipif(os.name == "nt", reason="a POSIX locale")
+@pytest.mark.skipif(not torch.__file__.isascii(), reason="under this locale torch cannot load from such a path")
 def test_other_code_pages_give_the_same_tokens(run):
     flags = ["--prompt", "在深夜", "--json", "--max-new-tokens", "9"]
     hostile = {"PYTHONIOENCODING": "cp1252", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
