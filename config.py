@@ -183,6 +183,7 @@ PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
 # fmt: on
 FINE_TUNING = TrainConfig(steps=120, batch_size=4, lr=0.002, adam_lr=0.001, warmup=0.05)  # with --init
 DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
+BLOCK_DISTILLING = TrainConfig(steps=1000, batch_size=1, lr=0.01, adam_lr=0.01, weight_decay=0.0, evals=4)
 
 
 @dataclass(frozen=True)
@@ -194,8 +195,11 @@ class LoadConfig(Settings):
     )
     tokenizer: str | None = option(None, "a tokenizer.json with the same tokens (default: the model's own)")
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
-    engine: str | None = option(None, "default: fused on a CPU with Numba, else torch", choices=("torch", "fused"))
+    engine: str | None = option(
+        None, "default: fused on a CPU with Numba, else torch", choices=("torch", "fused", "compiled")
+    )
     attn: str | None = option(None, "run model.py itself, by this attention path", choices=("naive", "absorb"))
+    quantize: str | None = option(None, "round the weights: faster, but it changes the output", choices=("int8",))
 
 
 @dataclass(frozen=True)
@@ -242,7 +246,9 @@ class SpecConfig(Settings):
     """Speculation; any of these turns it on."""
 
     spec: bool = option(False, "draft several tokens, and verify them in one pass")
-    draft: str | None = option(None, "mtp, ngram or a smaller model (default: mtp, or ngram with no MTP head)")
+    draft: str | None = option(
+        None, "mtp, ngram, dflash, a drafter's file or a smaller model (default: mtp, or ngram with no MTP head)"
+    )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
     verify: str | None = option(
         None, "default: rejection; topp is lossy", choices=("rejection", "block", "match", "topp")
@@ -275,12 +281,26 @@ class PromptConfig(Settings):
 
 @dataclass(frozen=True)
 class DistillConfig(RunConfig):
-    """The model whose MTP head to fit, and where to work."""
+    """The model to draft for, and where to work."""
 
-    out: str = option("checkpoints/distilled", "folder for the checkpoints and the log")
+    out: str = option("checkpoints/distilled", "folder to work in; for a block drafter, checkpoints/DRAFTER")
     ckpt: str | None = option(None, "the model (default: checkpoints/best.pt, else the bundled one)")
-    unroll: int = option(3, "drafts in a row to train for", min=1, max=8)
+    unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
     own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
+    prompts: str | None = option(None, "a .txt or .jsonl file of prompts for it to answer as it writes")
+
+
+@dataclass(frozen=True)
+class DrafterConfig(Settings):
+    """What to train: the model's own MTP head, or a drafter of whole blocks."""
+
+    drafter: str = option("mtp", "the kind of drafter", choices=("mtp", "dflash", "lora-inject"))
+    block_size: int = option(8, "slots in a block: the newest token and the drafts", min=2, max=16)
+    max_seq_len: int = option(512, "the training window, if the model's context holds it", min=4)
+    anchors: int = option(96, "blocks to train on in each window", min=1)
+    draft_layers: int = option(2, "dflash: its layers", min=1, max=16)
+    token_bias: bool = option(True, "dflash: let each draft see the one before it, as DSpark does")
+    lora_rank: int = option(32, "lora-inject: the rank of the adapters", min=1, max=1024)
 
 
 @dataclass(frozen=True)
@@ -288,8 +308,11 @@ class ExportConfig(Settings):
     """What to export, and how."""
 
     ckpt: str | None = option(None, "the model (default: checkpoints/best.pt, else the bundled one)")
-    format: str = option("hf", "a Hugging Face folder, or a GGUF file for llama.cpp", choices=("hf", "gguf"))
-    out: str | None = option(None, "must not exist yet (default: exported/hf or exported/model.gguf)")
+    format: str = option(
+        "hf", "a Hugging Face folder, a file for llama.cpp, or --draft merged", choices=("hf", "gguf", "merged")
+    )
+    out: str | None = option(None, "must not exist yet (default: exported/hf, model.gguf or merged.pt)")
+    draft: str | None = option(None, "the LoRA-Inject drafter whose adapters to merge")
 
 
 @dataclass(frozen=True)
@@ -297,16 +320,19 @@ class EvalConfig(Settings):
     """What to measure."""
 
     ckpt: tuple[str, ...] = option((), "models (default: checkpoints/best.pt, else the bundled one)", nargs="+")
-    draft: tuple[str, ...] = option((), "drafters: mtp, ngram or models (default: mtp, else ngram)", nargs="+")
+    draft: tuple[str, ...] = option((), "drafters, as for generate.py (default: mtp, else ngram)", nargs="+")
     benchmarks: tuple[str, ...] = option(
         (), "stories (the default), gsm8k, humaneval, mtbench, or .jsonl and .txt files of prompts", nargs="+"
     )
     num_samples: int | None = option(None, "use the first N prompts of each benchmark (default: all)", min=1)
     quick: bool = option(False, "the same as --num-samples 20")
-    block_size: int | None = option(None, "drafts + 1 (default: 5)", min=2, max=MAX_DRAFTS + 1)
+    block_size: int | None = option(
+        None, "drafts + 1 (default: a block drafter's own, else 5)", min=2, max=MAX_DRAFTS + 1
+    )
     chat: bool | None = option(None, "use the model's chat template (default: if it has one)")
     data_dir: str = option("data", "where benchmark files are looked for, and downloaded to")
     out: str = option("results", "folder for the results")
+    baselines: bool = option(False, "also run each block drafter untrained, and with no injection")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,10 @@
 """Choosing a device, and knowing what it is good at."""
 
+import ctypes
 import math
 import os
+import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +30,21 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 on a GPU that computes in it natively, else float32."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large tensors back to the system, and a training step would fault them all in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its largest
+
+
+def require_compiler(flag: str) -> None:
+    """What torch.compile needs, checked first because its own errors run to pages."""
+    compiler = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl")))
+    require(compiler, f"{flag} needs a C++ compiler, and none was found; leave it out")
+    spaced = " " in torch.__file__  # torch does not quote its own path for the linker
+    require(not spaced, f"{flag} fails when torch's path has a space in it; leave it out")
 
 
 def memory_bytes() -> float:

@@ -1,15 +1,22 @@
-"""Make the MTP head a better drafter, by fitting it to the frozen trunk.
+"""Train a drafter against a frozen model: its own MTP head, or a drafter of whole blocks.
 
     python distill.py --ckpt checkpoints/best.pt --data my_notes/
     python generate.py --ckpt checkpoints/distilled --spec
 
+    python distill.py --ckpt checkpoints/best.pt --drafter dflash --minutes 10
+    python generate.py --ckpt checkpoints/best.pt --draft checkpoints/dflash
+
 train.py teaches the head the text's next token from the trunk's true state. A drafter needs two
 other things: to agree with the trunk, right or wrong, and to work from its own states after the
 first draft. This trains for both. The trunk does not change, so neither does the output.
+
+The defaults below are for mtp. A block drafter's are --steps 1000 --batch-size 1 --lr 0.01
+--adam-lr 0.01 --evals 4.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,16 +26,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cli
-from config import DISTILLING, DataConfig, DistillConfig, TrainConfig, require
+from config import BLOCK_DISTILLING, DISTILLING, DataConfig, DistillConfig, DrafterConfig, TrainConfig, flag, require
 from console import progress_bar
-from dataio import checkpoint
-from dataio.loading import default_model
+from dataio.drafter_file import fingerprint, new_network
+from dataio.loading import default_model, open_model
+from dataio.tokenizer import Tokenizer
 from dataio.tokens import valid_batches
+from evaluation.prompt_sets import STORIES, load_questions
 from generate import Generator
 from model import DeepSeekFlashMini
 from train import fit
+from training.block_run import BlockLoss, BlockRun
 from training.run import Run
-from training.start import anchored, begin, load_text, resumed_run, schedule
+from training.start import anchored, anchored_name, begin, load_text, resumed_run, schedule
 from training.team import Team
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
@@ -91,55 +101,100 @@ class DraftLoss(nn.Module):
         return {"val_reject": 1 - sum(accept) / self.steps, "mtp_accept": accept[0], **later}
 
 
-def write_own_text(generator: Generator, n_tokens: int, seed: int, path: Path) -> None:
-    """The text that a drafter meets in use is the model's own."""
+def write_own_text(
+    generator: Generator, n_tokens: int, seed: int, path: Path, prompts: Sequence[str] = ("",), limit: int | None = None
+) -> None:
+    """The text that a drafter meets in use is the model's own. After an interruption this carries on."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "w", encoding="utf-8") as file, progress_bar(desc="writing text", total=n_tokens) as bar:
-        written = sample = 0
+    partial, tokenizer = path.with_name(path.name + ".partial"), generator.tokenizer
+    lines = partial.read_bytes().split(b"\n")[:-1] if partial.exists() else []  # a kill may have left half a line
+    written, sample = sum(json.loads(line)["tokens"] for line in lines), len(lines)
+    with open(partial, "ab") as file, progress_bar(desc="writing text", total=n_tokens, initial=written) as bar:
+        file.truncate(sum(map(len, lines)) + len(lines))
         while written < n_tokens:
-            meta = generator.stream("", sample, seed=seed, max_new_tokens=generator.context).finish()
-            print(json.dumps({"text": meta["text"]}, ensure_ascii=False), file=file)
+            prompt = prompts[sample % len(prompts)]
+            request = [{"role": "user", "content": prompt}] if prompt and tokenizer.chat_template else prompt
+            meta = generator.stream(request, sample, seed=seed, max_new_tokens=limit or generator.context).finish()
+            asked = meta["prompt_ids"][len(tokenizer.encode("", bos=True)) :]  # with the template's special tokens
+            text = tokenizer.inner.decode(asked, skip_special_tokens=False) + meta["text"]
+            file.write(json.dumps({"text": text, "tokens": meta["tokens"]}).encode() + b"\n")
             bar.update(min(meta["tokens"], n_tokens - written))
             written, sample = written + meta["tokens"], sample + 1
+    partial.replace(path)
+
+
+def own_text(model: Any, tokenizer: Tokenizer, options: DistillConfig, seed: int, window: int, team: Team) -> str:
+    """A file of the model's writing, named after all that it depends on, so that it is written once."""
+    prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(STORIES[::2])
+    if options.prompts:
+        require(Path(options.prompts).expanduser().is_file(), f"--prompts {options.prompts} is not a file")
+        prompts = [question.turns[0] for question in load_questions(options.prompts, Path())]
+    key = hashlib.sha256(repr((fingerprint(model), prompts, options.own_tokens, seed, window)).encode()).hexdigest()
+    path = Path(options.out).expanduser() / "tokens" / f"own-{key[:8]}.jsonl"
+    with team.leader_first():
+        if team.leads and not path.exists():
+            write_own_text(Generator(model, tokenizer, team.device), options.own_tokens, seed, path, prompts, window)
+    return str(path)
+
+
+def check_flags(flags: cli.Flags, kind: str) -> None:
+    """A setting that this kind of drafter has no use for is refused, and not dropped."""
+    blocks = {"block_size", "max_seq_len", "anchors"}
+    uses = {
+        "mtp": {"unroll", "balance_weight", "bias_rate"},
+        "dflash": blocks | {"draft_layers", "token_bias"},
+        "lora-inject": blocks | {"lora_rank"},
+    }
+    for name in sorted(flags.values.keys() & set().union(*uses.values()) - uses[kind]):
+        require(False, f"{flag(name)} does nothing for --drafter {kind}; leave it out")
+    for name in sorted(flags.values.keys() & {"own_tokens", "prompts"}):
+        require("data" not in flags.values, f"give --data or {flag(name)}, not both")
 
 
 def new_run(flags: cli.Flags, options: DistillConfig, team: Team) -> Run:
-    name, source, cfg = options.ckpt or default_model(), flags.build(DataConfig), schedule(DISTILLING, flags)
-    contents = checkpoint.read(name)
-    model, tokenizer = checkpoint.unpack(contents, name)
-    require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1")
-    require(
-        model.cfg.n_mtp <= options.unroll < model.cfg.max_seq_len,
-        "--unroll must reach every MTP module and fit the context",
-    )
-    require(not (source.data and "own_tokens" in flags.values), "give --data or --own-tokens, not both")
+    name, source, shape = options.ckpt or default_model(), flags.build(DataConfig), flags.build(DrafterConfig)
+    check_flags(flags, shape.drafter)
+    model, tokenizer, contents = open_model(name)
+    task: dict[str, Any] = {"script": "distill.py", "drafter": shape.drafter}
+    task |= {"own_tokens": options.own_tokens, "prompts": options.prompts}
+    if shape.drafter == "mtp":
+        cfg, window, reach = schedule(DISTILLING, flags), model.cfg.max_seq_len, options.unroll + 1
+        require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
+        require(model.cfg.n_mtp <= options.unroll < window, "--unroll must reach every MTP module and fit the context")
+        task |= {"trains": "mtp.", "unroll": options.unroll, "ckpt": name}
+    else:
+        cfg, reach = schedule(BLOCK_DISTILLING, flags), shape.block_size
+        window = min(shape.max_seq_len, model.cfg.max_seq_len)
+        require(reach <= window, f"--block-size must fit the training window of {window} tokens")
+        task |= {"target": anchored_name(name), "max_seq_len": shape.max_seq_len}
+        out, place = Path(options.out).expanduser().resolve(), Path(task["target"]).resolve()
+        require(out not in (place, place.parent), f"--out {options.out} holds the model itself; choose another folder")
+
     if not source.data:
-        own = Path(options.out).expanduser() / "tokens" / "own.jsonl"
-        source = replace(source, data=(str(own),))
-        with team.leader_first():
-            if team.leads:
-                write_own_text(Generator(model, tokenizer, team.device), options.own_tokens, cfg.seed, own)
+        source = replace(source, data=(own_text(model, tokenizer, options, cfg.seed, window, team),))
+    if isinstance(model, DeepSeekFlashMini):
         model.set_attn_impl("naive")  # decoding may have left it on the other path
-    data = load_text(source, options, team, model.cfg.max_seq_len, tokenizer)
-    require(len(data.valid) > options.unroll + 1, "the validation text is too short; give --valid more text")
-    data.prompt, data.description = contents["prompt"], contents["trained_on"]
-    task = {
-        "script": "distill.py",
-        "trains": "mtp.",
-        "unroll": options.unroll,
-        "ckpt": name,
-        "own_tokens": options.own_tokens,
-    }
-    return begin(Run(model, data, cfg, anchored(source), options, team, task))
+    data = load_text(source, options, team, window, tokenizer)
+    require(len(data.valid) > reach, "the validation text is too short; give --valid more text")
+    if shape.drafter == "mtp":
+        data.prompt, data.description = contents["prompt"], contents["trained_on"]
+        return begin(Run(model, data, cfg, anchored(source), options, team, task))
+    network = new_network(replace(shape, max_seq_len=window), model.to(team.device), seed=cfg.seed)
+    return begin(BlockRun(network, data, cfg, anchored(source), options, team, task))
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = cli.Flags(__doc__, DistillConfig, DataConfig, TrainConfig, argv=argv, defaults=DISTILLING)
-    require("mtp_weight" not in flags.values, "--mtp-weight is for train.py; here the MTP loss is the only one")
-    options = flags.build(DistillConfig)
+    groups = DrafterConfig, DistillConfig, DataConfig, TrainConfig
+    flags = cli.Flags(__doc__, *groups, argv=argv, defaults=DISTILLING)
+    require("mtp_weight" not in flags.values, "--mtp-weight is for train.py; here the drafter's loss is the only one")
+    options, kind = flags.build(DistillConfig), flags.build(DrafterConfig).drafter
+    if kind != "mtp" and "out" not in flags.values:
+        options = replace(options, out=f"checkpoints/{kind}")
     team = Team(options.device)
     run = resumed_run(flags, options, team, "distill.py") if options.resume else new_run(flags, options, team)
-    objective = DraftLoss(run.model, run.task["unroll"], run.cfg)
+    check_flags(flags, run.task.get("drafter", "mtp"))
+    is_block = isinstance(run, BlockRun)
+    objective = BlockLoss(run.model) if is_block else DraftLoss(run.model, run.task["unroll"], run.cfg)
     fit(run, objective, objective.validate, score="val_reject")
 
 

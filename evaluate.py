@@ -1,6 +1,8 @@
 """Measure drafters: accepted length, speed-up and accuracy, beside plain decoding on the same prompts.
 
-    python evaluate.py --draft mtp ngram
+    python evaluate.py --draft mtp ngram dflash
+    python evaluate.py --draft checkpoints/dflash/step-*.pt
+    python evaluate.py --draft checkpoints/dflash --baselines
     python evaluate.py --ckpt HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
         --benchmarks gsm8k humaneval mtbench --quick --temperature 0
 
@@ -9,7 +11,7 @@ Each sample is saved as it finishes. After an interruption the same command carr
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ import cli
 from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
 from console import note, progress_bar
 from dataio import checkpoint
+from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_hugging_face
 from dataio.prompts import tokenise_prompt
 from evaluation import report, scoring
@@ -54,6 +57,10 @@ class Subject:
     drafters: list[str]
     chat: bool
     about: dict[str, Any]
+    lengths: dict[str, int] = field(default_factory=dict)  # of the drafters that keep to their own
+
+    def speculation(self, drafter: str, shared: dict[str, Any]) -> dict[str, Any]:
+        return shared | {"draft_length": self.lengths.get(drafter, shared["draft_length"])}
 
 
 def answer(
@@ -68,7 +75,7 @@ def answer(
         if len(ids) >= generator.context:
             return None
         for name, turns in runs.items():
-            options = sampling if name == PLAIN else sampling | speculation | {"draft": name}
+            options = sampling if name == PLAIN else sampling | subject.speculation(name, speculation) | {"draft": name}
             completion = generator.stream(ids, index, **options)
             meta = completion.finish()
             turns.append(
@@ -82,6 +89,8 @@ def write_result(
     settings: dict[str, Any], stem: str,
 ) -> list[report.Row]:  # fmt: skip
     """The JSON file of one model with one drafter."""
+    settings = subject.speculation(drafter, settings)
+    settings["block_size"] = None if settings["draft_length"] == "auto" else int(settings["draft_length"]) + 1
     result = {"model": subject.name, "drafter": drafter, "block_size": settings["block_size"], "complete": True}
     result["settings"] = settings | subject.about | {"chat": subject.chat}
     for name, questions in benchmarks.items():
@@ -116,10 +125,23 @@ def fresh_stem(out: Path) -> Path:
 
 def changed_at(name: str) -> list[int]:
     """So that samples from a checkpoint's earlier self are not taken for its own. A typo fails here, early."""
-    path = Path(name).expanduser()
     if is_hugging_face(name):
-        return [file.stat().st_mtime_ns for file in sorted(path.glob("*.safetensors"))]
-    return [] if name in DRAFTERS else [checkpoint.locate(name).stat().st_mtime_ns]
+        return [file.stat().st_mtime_ns for file in sorted(Path(name).expanduser().glob("*.safetensors"))]
+    return [] if name in DRAFTERS else [checkpoint.locate(split_name(name)[0]).stat().st_mtime_ns]
+
+
+def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
+    """Each drafter to run, with the drafts in its block if it has one."""
+
+    def longest(name: str) -> int | None:
+        return getattr(generator.drafter(name, capacity=2), "longest", None)
+
+    names = list(cfg.draft or [generator.default_drafter])
+    if cfg.baselines:
+        blocks = [name for name in names if longest(name) and not split_name(name)[1]]
+        require(blocks, "--baselines is for block drafters, and --draft names none")
+        names += [f"{name}:{baseline}" for name in blocks for baseline in BASELINES]
+    return {name: longest(name) for name in names}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -130,7 +152,7 @@ def main(argv: list[str] | None = None) -> None:
     length = flags.values.get("draft_length", (cfg.block_size or 5) - 1)
     speculation = {"draft_length": length, "verify": flags.values.get("verify", "rejection")}
     SpecConfig(**speculation)
-    settings = sampling | speculation | {"block_size": None if length == "auto" else int(length) + 1}
+    settings, chosen = sampling | speculation, bool(cfg.block_size or "draft_length" in flags.values)
 
     limit, data_dir, out = (
         20 if cfg.quick else cfg.num_samples,
@@ -140,19 +162,20 @@ def main(argv: list[str] | None = None) -> None:
     benchmarks = {name: load_questions(name, data_dir)[:limit] for name in cfg.benchmarks or ["stories"]}
     models = list(dict.fromkeys(cfg.ckpt or [default_model()]))
     out.mkdir(parents=True, exist_ok=True)
-    journal = Journal(
-        out, (models, cfg.draft, cfg.chat, load, settings, benchmarks, [changed_at(m) for m in (*models, *cfg.draft)])
-    )
+    ages = [changed_at(name) for name in (*models, *cfg.draft)]
+    journal = Journal(out, (models, cfg.draft, cfg.baselines, cfg.chat, load, settings, chosen, benchmarks, ages))
 
     subjects, stem = [], fresh_stem(out)
     try:
         for model in models:
             generator = Generator.load(model, **load)
             chat = bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
-            drafters = list(dict.fromkeys(cfg.draft or [generator.default_drafter]))
-            subject = Subject(model, drafters, chat, {"engine": generator.engine, "device": str(generator.device)})
-            for drafter in drafters:  # load and warm up before any clock starts
-                generator.stream("Hello", draft=drafter, max_new_tokens=4).finish()
+            drafters = line_up(generator, cfg)
+            about = {"engine": generator.engine, "device": str(generator.device), "quantize": load.get("quantize")}
+            lengths = {name: length for name, length in drafters.items() if length and not chosen}
+            subject = Subject(model, list(drafters), chat, about, lengths)
+            for drafter in drafters:  # warm up before any clock starts
+                generator.stream("Hello", draft=drafter, max_new_tokens=4, draft_length=1).finish()
             subjects.append(subject)
             for name, questions in benchmarks.items():
                 for index, question in enumerate(progress_bar(questions, desc=name, unit="prompt")):

@@ -1,7 +1,8 @@
-"""Write a model for other runtimes.
+"""Write a model for other runtimes, or a LoRA-Inject drafter with its adapters merged.
 
 python export.py --format hf      # a folder for transformers, which --ckpt also reads
 python export.py --format gguf    # a file for llama.cpp
+python export.py --format merged --draft checkpoints/lora-inject    # a drafter that needs no merging on load
 """
 
 import json
@@ -16,6 +17,7 @@ from torch import Tensor
 import cli
 from config import ExportConfig, ModelConfig, require
 from console import need, note
+from dataio import checkpoint, drafter_file
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import END_OF_TEXT, Tokenizer
 from model import DeepSeekFlashMini
@@ -172,14 +174,28 @@ def export(ckpt: str, format: str, out: Path) -> None:
         partial.rename(out)
 
 
+def merge(ckpt: str | None, draft: str, out: Path) -> None:
+    require(not out.exists(), f"{out} exists already; remove it or choose another --out")
+    contents = checkpoint.read_any(drafter_file.split_name(draft)[0])
+    has_adapters = contents.get("drafter", {}).get("drafter") == "lora-inject"
+    require(has_adapters, f"{draft} is not a LoRA-Inject drafter, so it has no adapters to merge")
+    network = drafter_file.unpack(contents, draft, open_model(ckpt or contents["target"])[0]).for_decoding()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    checkpoint.write(drafter_file.pack(network, contents["target"], contents.get("trained_on", "")), out)
+
+
 def main(argv: list[str] | None = None) -> None:
     cfg = cli.Flags(__doc__, ExportConfig, argv=argv).build(ExportConfig)
-    ckpt = cfg.ckpt or default_model()
-    out = Path(cfg.out or {"hf": "exported/hf", "gguf": "exported/model.gguf"}[cfg.format]).expanduser().absolute()
-    if cfg.format == "gguf" and out.is_dir():
-        out /= "model.gguf"
-    export(ckpt, cfg.format, out)
-    note(f"wrote {ckpt} to {out}")
+    require((cfg.format == "merged") == bool(cfg.draft), "--format merged and --draft go together; give both")
+    name = {"hf": "hf", "gguf": "model.gguf", "merged": "merged.pt"}[cfg.format]
+    out = Path(cfg.out or f"exported/{name}").expanduser().absolute()
+    if cfg.format != "hf" and out.is_dir():
+        out /= name
+    if cfg.draft:
+        merge(cfg.ckpt, cfg.draft, out)
+    else:
+        export(cfg.ckpt or default_model(), cfg.format, out)
+    note(f"wrote {cfg.draft or cfg.ckpt or default_model()} to {out}")
 
 
 if __name__ == "__main__":

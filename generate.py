@@ -27,16 +27,16 @@ from dataio.prompts import encode_prompt, read_prompt
 from dataio.tokenizer import Tokenizer
 from decoding.completion import Completion
 from decoding.display import Trace, summary
-from decoding.drafters import ModelDrafter, NgramDrafter
+from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter
 from decoding.history import History
 from decoding.interfaces import Distribution, Drafter, Model, Round, Rule, as_batch, on_host, step
-from decoding.pace import AutoPace, FixedPace, step_cost
+from decoding.pace import AutoPace, FixedPace, choose_pace, step_cost
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from devices import pick_device
-from engines import choose_engine, start_engine
-from model import DeepSeekFlashMini
+from engines import choose_engine, make_ready, start_drafting, start_engine
+from zoo.blocks import BlockNetwork
 
 # ---- Plain decoding ----------------------------------------------------------------------------
 
@@ -127,9 +127,9 @@ def speculative_tokens(
 
     `pace` says how many drafts to ask for. `watchers` are shown each round, to count or print it.
     """
-    cache = model.new_cache(history.capacity)
+    cache, taps = model.new_cache(history.capacity), getattr(drafter, "taps", ())
     if len(history) > 1:
-        drafter.observe(step(model, history.tokens[:-1], cache, n_logits=0)[0])
+        drafter.observe(step(model, history.tokens[:-1], cache, n_logits=0, taps=taps)[0])
     while True:
         # Draft, leaving room for the one token that every round adds by itself.
         start, q = len(history), []
@@ -139,7 +139,7 @@ def speculative_tokens(
         drafts = history.tokens[start:]
 
         # Score the newest token and all the drafts at once. Row j sees the history and j drafts.
-        hidden, logits = step(model, history.tokens[start - 1 :], cache, n_logits=len(drafts) + 1)
+        hidden, logits = step(model, history.tokens[start - 1 :], cache, n_logits=len(drafts) + 1, taps=taps)
         history.truncate(start)
         p = [probabilities(logits[0], history)]
         for draft, row in zip(drafts, logits[1:], strict=True):
@@ -181,16 +181,17 @@ class Generator:
 
     def __init__(
         self, model: Any, tokenizer: Tokenizer, device: str | torch.device = "auto", max_seq_len: int | None = None,
-        attn_impl: str | None = None, engine: str | None = None,
+        attn_impl: str | None = None, engine: str | None = None, quantize: str | None = None,
     ) -> None:  # fmt: skip
         self.context = model.cfg.max_seq_len if max_seq_len is None else max_seq_len
         require(2 <= self.context <= model.cfg.max_seq_len, f"max_seq_len must be from 2 to {model.cfg.max_seq_len}")
         require(tokenizer.vocab_size <= model.cfg.vocab_size, "the tokenizer has more tokens than the model")
         self.tokenizer, self.device, self.attn_impl = tokenizer, pick_device(device), attn_impl
-        self.engine = choose_engine(engine, self.device, attn_impl)
-        self.model = start_engine(model, self.engine, self.device, attn_impl)
+        self.engine = choose_engine(engine, self.device, attn_impl, quantize)
+        self.target = model.to(self.device)  # the weights, and `model` is the engine that runs them
+        self.model = start_engine(self.target, self.engine, self.device, attn_impl, quantize)
         self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
-        self.draft_models: dict[str, Model] = {}
+        self.draft_models: dict[str, Model | BlockNetwork] = {}
         self.checkpoint: dict[str, Any] = {}
 
     @classmethod
@@ -199,18 +200,21 @@ class Generator:
         cfg = LoadConfig(**options)
         device = pick_device(cfg.device)
         model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer)
-        generator = cls(model, tokenizer, device, attn_impl=cfg.attn, engine=cfg.engine)
+        generator = cls(model, tokenizer, device, attn_impl=cfg.attn, engine=cfg.engine, quantize=cfg.quantize)
         generator.checkpoint = checkpoint
         return generator
 
     def drafter(self, name: str | None, capacity: int) -> Drafter:
         name = str(name or self.default_drafter)
         if name in DRAFTERS:
-            return DRAFTERS[name](self.model, capacity)
+            quicker = getattr(self.model, "drafters", {})  # an engine may have its own version
+            return quicker.get(name, DRAFTERS[name])(self.model, capacity)
         if name not in self.draft_models:
-            model = open_draft_model(name, self.tokenizer)
-            self.draft_models[name] = start_engine(model, self.engine, self.device, self.attn_impl)
-        return ModelDrafter(self.draft_models[name], capacity)
+            loaded = open_draft_model(name, self.tokenizer, self.target)
+            self.draft_models[name] = start_drafting(loaded, self.engine, self.device, self.attn_impl)
+        if isinstance(draft_model := self.draft_models[name], BlockNetwork):
+            return BlockDrafter(draft_model, self.model, capacity)
+        return ModelDrafter(draft_model, capacity)
 
     def stream(
         self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False, **options: Any
@@ -222,18 +226,16 @@ class Generator:
         history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer, self.model)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
-        if isinstance(self.model, DeepSeekFlashMini):  # another Generator may share the model
-            self.model.set_attn_impl(self.attn_impl or "absorb")
-        if not speculative:
+        drafter = self.drafter(spec.draft, history.capacity) if speculative else None
+        make_ready(self.model, self.attn_impl, history.capacity, drafter)
+        if drafter is None:
             completion.tokens = plain_tokens(self.model, history, SharedNoise(cfg.seed, sample))
             return completion
 
-        drafter = self.drafter(spec.draft, history.capacity)
         if verify == "topp" and sample == 0:
             note("warning: --verify topp is lossy; its output does not follow the model's distribution")
         rng = (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
-        length = spec.draft_length or "auto"
-        pace = AutoPace(self.model, drafter.cost) if length == "auto" else FixedPace(int(length))
+        pace = choose_pace(spec.draft_length, self.model, drafter)
         watchers: list[Callable[[Round], None]] = [completion.count]
         if trace:
             watchers.append(Trace(self.tokenizer, verify))

@@ -90,6 +90,17 @@ class Cache:
         self.length += count
         return start
 
+    def place(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
+        """Put new tokens x [b, s, d] after the cached ones: their rotations, their mask and each layer's rows."""
+        start = self.claim(count := x.shape[1])
+        require(self.length <= len(turns), f"{self.length} tokens do not fit a context of {len(turns)}")
+        return turns[start : self.length], causal_mask(start, count, x), [*self.rows[..., : self.length, :]]
+
+
+def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
+    """[s, t]: new token i stands at position start + i, and sees no further than itself."""
+    return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start else None
+
 
 # ---- Multi-head latent attention ---------------------------------------------------------------
 
@@ -123,8 +134,7 @@ class MLA(nn.Module):
         q_n, q_r = q.split([self.n, self.r], dim=-1)
         q_r = rotate(q_r, turns)
 
-        c, k_r = self.kv_down(x).split([self.c, self.r], dim=-1)
-        new_rows = torch.cat([self.kv_norm(c), rotate(k_r, turns)], dim=-1).to(q.dtype)
+        new_rows = self.cache_rows(x, turns).to(q.dtype)
         if rows is None:
             rows = new_rows
         else:
@@ -132,6 +142,11 @@ class MLA(nn.Module):
 
         heads = (self.absorbed if self.absorb else self.naive)(q_n, q_r, rows, mask)  # [b, h, s, v]
         return self.out(heads.transpose(1, 2).flatten(2))
+
+    def cache_rows(self, x: Tensor, turns: Tensor) -> Tensor:
+        """[b, s, c + r]: all that later tokens will ever see of these."""
+        c, k_r = self.kv_down(x).split([self.c, self.r], dim=-1)
+        return torch.cat([self.kv_norm(c), rotate(k_r, turns)], dim=-1)
 
     def naive(self, q_n: Tensor, q_r: Tensor, rows: Tensor, mask: Tensor | None) -> Tensor:
         """Expand all t latents into keys and values, then attend as usual. Best when s is near t."""
@@ -157,11 +172,6 @@ class MLA(nn.Module):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """softmax(scale q·k + mask) v. With no mask, the new tokens are the whole sequence."""
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=self.scale)
-
-
-def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
-    """[s, t]: new token i stands at position start + i, and sees no further than itself."""
-    return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start else None
 
 
 # ---- Mixture of experts ------------------------------------------------------------------------
@@ -326,17 +336,19 @@ class DeepSeekFlashMini(nn.Module):
         self.register_buffer("turns", turns, persistent=False)
 
     def forward_trunk(
-        self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None
+        self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
         """Read tokens [b, s] on top of a cache.
 
         Returns their final states [b, s, d] and the logits of the last `n_logits` (default: all).
+        With `taps`, the states are instead those after that many layers: [b, s, taps, d].
         """
-        x = F.embedding(tokens, self.embed.weight)
-        turns, mask, rows = self.place(x, cache, len(self.blocks))
+        states = [F.embedding(tokens, self.embed.weight)]
+        turns, mask, rows = self.place(states[0], cache, len(self.blocks))
         for block, block_rows in zip(self.blocks, rows, strict=True):
-            x = block(x, turns, mask, block_rows)
-        return self.with_logits(self.norm(x), n_logits)
+            states.append(block(states[-1], turns, mask, block_rows))
+        hidden, logits = self.with_logits(self.norm(states[-1]), n_logits)
+        return torch.stack([states[tap] for tap in taps], dim=2) if taps else hidden, logits
 
     def mtp_forward(
         self, hidden: Tensor, next_tokens: Tensor, cache: Cache | None = None, depth: int = 0,
@@ -352,13 +364,11 @@ class DeepSeekFlashMini(nn.Module):
         return self.with_logits(self.mtp[depth](hidden, embedded, turns, mask, rows), n_logits)
 
     def place(self, x: Tensor, cache: Cache | None, layers: int) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
-        """Put new tokens after the cached ones: their rotations, their mask and each layer's rows."""
-        count = x.shape[1]
-        start = cache.claim(count) if cache else 0
-        end = start + count
-        require(end <= len(self.turns), f"{end} tokens do not fit a context of {len(self.turns)}")
-        rows: list[Tensor | None] = [*cache.rows[:, :, :end]] if cache else [None] * layers
-        return self.turns[start:end], causal_mask(start, count, x), rows
+        """As `Cache.place`. With no cache, as in training, the new tokens are the whole sequence."""
+        if cache:
+            return cache.place(x, self.turns)
+        require(x.shape[1] <= len(self.turns), f"{x.shape[1]} tokens do not fit a context of {len(self.turns)}")
+        return self.turns[: x.shape[1]], None, [None] * layers
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         skipped = 0 if n_logits is None else hidden.shape[1] - n_logits

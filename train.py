@@ -54,8 +54,7 @@ class JointLoss(nn.Module):
 def train_step(run: Run, objective: nn.Module) -> float:
     """One optimiser step. Returns the reported loss, averaged over all batches and processes."""
     cfg, team = run.cfg, run.team
-    routers = [router for router in run.model.routers() if router.weight.requires_grad]
-    loads = torch.zeros(len(routers), run.model.cfg.n_experts, device=team.device)
+    loads = {router: torch.zeros_like(router.bias) for router in run.routers}
     reported = torch.zeros((), device=team.device)
     dtype = fast_dtype(team.device)
 
@@ -65,7 +64,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
                 loss, shown = objective(run.next_batch())
             (loss / cfg.grad_accum).backward()
         reported += shown.detach() / (cfg.grad_accum * team.size)
-        for load, router in zip(loads, routers, strict=True):
+        for router, load in loads.items():
             load += router.load
 
     norm = nn.utils.clip_grad_norm_(run.model.parameters(), cfg.grad_clip)
@@ -80,8 +79,8 @@ def train_step(run: Run, objective: nn.Module) -> float:
         optimiser.zero_grad()
 
     # The routers' biases have no gradient. They follow the load of the whole batch.
-    for load, router in zip(team.sum(loads), routers, strict=True):
-        router.rebalance(load, cfg.bias_rate)
+    for router, load in loads.items():
+        router.rebalance(team.sum(load), cfg.bias_rate)
     return mean_loss
 
 
@@ -135,7 +134,7 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Run], dict[str, Any]
         run.record(loss, evaluate(run) if due and run.team.leads else None, score)
     run.team.disband()
     if run.progress() >= 1:
-        note(f"best {score} {run.at.best:.3f}; try: python generate.py --ckpt {run.out / 'best.pt'} --spec")
+        note(f"best {score} {run.at.best:.3f}; try: python generate.py {run.flags_to_try()}")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -34,7 +34,7 @@ def with_transformers(model: Any, assistant: Any = None) -> Decoder:
     def decode(prompt: list[int], cfg: SampleConfig) -> list[int]:
         torch.manual_seed(cfg.seed)
         sampling = {"temperature": cfg.temperature, "top_k": cfg.top_k, "top_p": cfg.top_p} if cfg.temperature else {}
-        ids = torch.tensor([prompt])
+        ids = torch.tensor([prompt], device=model.device)
         output = model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=cfg.max_new_tokens, do_sample=bool(sampling),
             assistant_model=assistant, **sampling,
@@ -44,18 +44,22 @@ def with_transformers(model: Any, assistant: Any = None) -> Decoder:
     return decode
 
 
-def load_llama_cpp(path: Path, threads: int, **options: Any) -> Any:
+def load_llama_cpp(path: Path, threads: int, lookup: bool = False, **options: Any) -> Any:
+    """`lookup` is the speculation that the binding offers, with the two drafts that it advises for a CPU."""
+    import llama_cpp
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+    if lookup:
+        options |= {"draft_model": LlamaPromptLookupDecoding(num_pred_tokens=2), "logits_all": True}
+    return llama_cpp.Llama(str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False, **options)
+
+
+def narrowed(path: Path, kind: str = "F16") -> Path:
+    """An F16 or Q8_0 copy, made by llama.cpp's own quantiser."""
     import llama_cpp
 
-    return llama_cpp.Llama(str(path), n_ctx=0, n_threads=threads, n_threads_batch=threads, verbose=False, **options)
-
-
-def narrowed(path: Path) -> Path:
-    """An F16 copy, made by llama.cpp's own quantiser."""
-    import llama_cpp
-
-    options, out = llama_cpp.llama_model_quantize_default_params(), path.with_name("f16.gguf")
-    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_F16
+    options, out = llama_cpp.llama_model_quantize_default_params(), path.with_stem(kind)
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     with llama_cpp._utils.suppress_stdout_stderr(disable=False):
         failed = llama_cpp.llama_model_quantize(bytes(path), bytes(out), options)
     require(not failed, f"llama.cpp could not convert {path}")

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 import cli
-from benchmarks.timing import arithmetic_rate, memory_bandwidth, seconds
+from benchmarks.timing import memory_bandwidth, seconds
 from config import LoadConfig, SampleConfig
 from decoding.history import History
 from decoding.interfaces import as_batch, on_host, step
@@ -23,10 +23,15 @@ from generate import Generator
 CONTEXT = 96
 
 
+def weight_width(generator: Generator) -> int:
+    """Bytes that the engine reads for each weight."""
+    if generator.engine != "fused" and isinstance(generator.target, torch.nn.Module):
+        return 4
+    return max(generator.checkpoint["model"].values(), key=torch.numel).itemsize
+
+
 @torch.inference_mode()
-def main() -> None:
-    load = cli.Flags(__doc__, LoadConfig).build(LoadConfig)
-    generator = Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"})
+def report(generator: Generator, width: int | None = None) -> None:
     model, cfg = generator.model, generator.model.cfg
     # Real text, so that tokens go to different experts as they do in use.
     tokens = generator.tokenizer.encode("Once upon a time, a little girl found a red ball in the park. " * 40)
@@ -43,10 +48,6 @@ def main() -> None:
         logits = model.mtp_forward(hidden[:, -1:], as_batch(tokens[:1], cache), mtp_cache, 0, 1)[1]
         probabilities(on_host(logits)[0], history)
 
-    def read_prompt() -> None:
-        cache.length = 0
-        step(model, (tokens * 2)[:512], cache, 1)
-
     jobs: dict[str, tuple[Callable[[], None], float]] = {
         f"{count} tokens": (partial(trunk, count), step_cost(model, count)) for count in (1, 2, 3, 4, 5, 6, 8, 16)
     }
@@ -54,28 +55,25 @@ def main() -> None:
         mtp_cache = model.new_cache(512, mtp=True)
         model.mtp_forward(hidden, as_batch(tokens[1 : CONTEXT + 1], cache), mtp_cache, 0, 0)
         jobs["MTP draft"] = draft, step_cost(model, 1, mtp=True)
-    repeats = max(3, min(200, int(0.4 / seconds(partial(trunk, 1)))))
-    laps = [[seconds(job) for job, _ in jobs.values()] for _ in range(repeats)]
+    repeats, bandwidths, laps = max(3, min(70, int(0.2 / seconds(partial(trunk, 1))))), [], []
+    for _ in range(3):  # by turns, as the machine's speed may drift
+        bandwidths.append(memory_bandwidth(generator.device))
+        laps += [[seconds(job) for job, _ in jobs.values()] for _ in range(repeats)]
     times = [statistics.median(column) for column in zip(*laps, strict=True)]
 
-    print(f"{generator.engine} engine, on {CONTEXT} cached tokens, with sampling\n")
+    print(f"\n{generator.engine} engine, on {CONTEXT} cached tokens, with sampling\n")
     print("| step | ms | over 1 token | cost model, over 1 token |\n" + "| --- " * 4 + "|")
     for (name, (_, cost)), time in zip(jobs.items(), times, strict=True):
         print(f"| {name} | {time * 1e3:.3f} | {time / times[0]:.2f} | {cost / step_cost(model, 1):.2f} |")
-    layer_weights, prompt_time = cfg.n_layers * cfg.active_weights_per_layer, seconds(read_prompt)
-    weight_bytes = (layer_weights + cfg.vocab_size * cfg.dim) * max(
-        generator.checkpoint["model"].values(), key=torch.numel
-    ).itemsize
-    bandwidth, arithmetic = memory_bandwidth(), arithmetic_rate()
-    print(
-        f"\nmemory gives {bandwidth / 1e9:.1f} GB/s; "
-        f"one token reads weights at {weight_bytes / times[0] / bandwidth:.0%} of that"
-    )
-    share = 2 * 512 * layer_weights / prompt_time / arithmetic
-    print(
-        f"torch multiplies at {arithmetic / 1e9:.0f} GFLOP/s; "
-        f"a 512-token prompt is read at {512 / prompt_time:.0f} tokens/s, {share:.0%} of that"
-    )
+    weights = cfg.n_layers * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
+    bandwidth = statistics.median(bandwidths)
+    share = weights * (width or weight_width(generator)) / times[0] / bandwidth
+    print(f"\nmemory gives {bandwidth / 1e9:.1f} GB/s; one token reads weights at {share:.0%} of that")
+
+
+def main() -> None:
+    load = cli.Flags(__doc__, LoadConfig).build(LoadConfig)
+    report(Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"}), 1 if load.quantize else None)
 
 
 if __name__ == "__main__":

@@ -18,14 +18,15 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(seconds(work) for _ in range(repeats))
 
 
-def arithmetic_rate() -> float:
-    """Floating-point operations a second, in torch's float32 matrix product."""
-    a, out = torch.randn(2048, 2048), torch.empty(2048, 2048)
-    return 2 * 2048**3 / median_seconds(lambda: torch.mm(a, a, out=out), 9)
+def arithmetic_rate(device: torch.device | str = "cpu") -> float:
+    """Floating-point operations a second, in torch's float32 matrix product. `item` waits for a GPU."""
+    a, out = torch.randn(2048, 2048, device=device), torch.empty(2048, 2048, device=device)
+    return 2 * 2048**3 / median_seconds(lambda: torch.mm(a, a, out=out)[0, 0].item(), 9)
 
 
-def memory_bandwidth() -> float:
+def memory_bandwidth(device: torch.device | str = "cpu") -> float:
     """Bytes read a second from an array far larger than the caches, by the better of two reductions."""
-    data = torch.ones(2**28)
-    rows = data.view(torch.get_num_threads(), -1)
-    return data.nbytes / min(median_seconds(work, 5) for work in (data.sum, lambda: rows.amax(1)))
+    data = torch.ones(2**28, device=device)
+    rows = data.view(2, -1) if len(data) % torch.get_num_threads() else data.view(torch.get_num_threads(), -1)
+    reductions = (lambda: data.sum().item(), lambda: rows.amax(1).tolist())
+    return data.nbytes / min(median_seconds(work, 5) for work in reductions)

@@ -22,6 +22,15 @@ from model import DeepSeekFlashMini
 FORMAT_VERSION = 1
 BUNDLED = Path(__file__).resolve().parent.parent / "pretrained" / "mini.pt"
 REQUIRED = {"format_version": int, "config": dict, "model": dict, "tokenizer": str, "prompt": str, "trained_on": str}
+REQUIRED_OF_DRAFTER = {
+    "drafter": dict,
+    "taps": list,
+    "target": str,
+    "fingerprint": str,
+    "weights": dict,
+    "merged": bool,
+}
+RUN_FILES = ("best.pt", "last.pt", "step-[0-9]*.pt", "log.jsonl", "loss.png")  # what a training run writes
 
 Checkpoint = dict[str, Any]
 
@@ -72,7 +81,8 @@ def locate(path: object, names: tuple[str, ...] = ("best.pt", "last.pt")) -> Pat
     return file
 
 
-def read(path: object) -> Checkpoint:
+def read_any(path: object) -> Checkpoint:
+    """A model's file, or a block drafter's, which has the key "drafter"."""
     file = locate(path)
     with open(file, "rb") as stream, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch remarks on foreign pickles before it refuses them
@@ -84,7 +94,14 @@ def read(path: object) -> Checkpoint:
     require(isinstance(contents, dict) and isinstance(contents.get("format_version"), int), foreign)
     version = contents["format_version"]
     require(version <= FORMAT_VERSION, f"{file} has format {version}, newer than this code; update the code")
-    require(all(isinstance(contents.get(key), kind) for key, kind in REQUIRED.items()), foreign)
+    required = REQUIRED_OF_DRAFTER if "drafter" in contents else REQUIRED
+    require(all(isinstance(contents.get(key), kind) for key, kind in required.items()), foreign)
+    return contents
+
+
+def read(path: object) -> Checkpoint:
+    contents = read_any(path)
+    require("drafter" not in contents, f"{path} is a drafter and not a model; give it to --draft")
     return contents
 
 

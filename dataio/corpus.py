@@ -1,6 +1,7 @@
 """People's files as a stream of documents, each in short pieces, so that no file is held whole."""
 
 import codecs
+import fnmatch
 import glob
 import gzip
 import io
@@ -16,6 +17,7 @@ from typing import IO, Any, cast
 
 from config import UserError, require
 from console import note
+from dataio.checkpoint import RUN_FILES
 from dataio.tokenizer import END_OF_TEXT
 
 PIECE = 2048  # characters; this also bounds the longest "word" that BPE must merge
@@ -26,7 +28,7 @@ BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_
 # GPT-2's split never joins a word to the white space after it, so a cut there changes no token.
 LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 HIDDEN = re.compile(r"\..*")
-RUN_OUTPUT = re.compile(r"\..*|tokens|earlier-\d+|(best\.pt|last\.pt|log\.jsonl|loss\.png)(\.partial)?")
+RUN_OUTPUT = re.compile("|".join([r"\..*|tokens|earlier-\d+|.*\.partial", *map(fnmatch.translate, RUN_FILES)]))
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 

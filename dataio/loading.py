@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from config import require
-from dataio import checkpoint, hub
+from dataio import checkpoint, drafter_file, hub
 from dataio.tokenizer import Tokenizer
 
 TRAINED = "checkpoints/best.pt"
@@ -52,11 +52,21 @@ def open_model(name: object, tokenizer_path: object = None) -> tuple[Any, Tokeni
     return model, tokenizer, contents
 
 
-def open_draft_model(name: str, target_tokenizer: Tokenizer) -> Any:
-    known = name == "bundled" or Path(name).expanduser().exists() or is_hugging_face(name)
-    require(known, f"--draft {name} is not mtp, ngram, an existing checkpoint or a Hugging Face id")
+def open_draft_model(name: str, target_tokenizer: Tokenizer, target: Any = None) -> Any:
+    """A smaller model, or a block drafter's network on top of `target`."""
     mismatch = f"--draft {name} has another vocabulary than the model; use one with the same tokenizer"
-    require(open_tokenizer(name).same_vocabulary(target_tokenizer), mismatch)  # before any weights are fetched
-    model = open_model(name)[0]
+    path, baseline = drafter_file.split_name(name)
+    if is_hugging_face(name):
+        require(open_tokenizer(name).same_vocabulary(target_tokenizer), mismatch)  # before any weights are fetched
+        model = open_model(name)[0]
+    else:
+        known = path == "bundled" or Path(path).expanduser().exists()
+        require(known, f"--draft {name} is not mtp, ngram, dflash, an existing file or a Hugging Face id")
+        contents = checkpoint.read_any(path)
+        if "drafter" in contents:
+            return drafter_file.unpack(contents, name, target, baseline).for_decoding()
+        require(not baseline, f"--draft {name}: only a block drafter has that baseline")
+        model, tokenizer = checkpoint.unpack(contents, name)
+        require(tokenizer.same_vocabulary(target_tokenizer), mismatch)
     require(model.cfg.vocab_size >= target_tokenizer.vocab_size, mismatch)
     return model

@@ -117,12 +117,13 @@ def suitable_vocab(n_bytes: int) -> int:
 def write_tokens(pieces: Iterator[str | None], tokenizer: Tokenizer, path: Path) -> int:
     """Documents with the end-of-text token before, between and after them. Returns the text's bytes."""
     n_bytes = 0
+    between = list(dict.fromkeys([tokenizer.eos_id, *tokenizer.encode("", bos=True)]))  # a start token may be another
     with replacing(path) as partial, open(partial, "wb") as file:
         with progress_bar(desc=f"tokenising {path.stem}", unit="B", unit_scale=True, delay=2) as bar:
             while batch := list(islice(pieces, 512)):
                 texts = [piece for piece in batch if piece]
                 encoded = iter(tokenizer.inner.encode_batch_fast(texts, add_special_tokens=False))
-                ids = [token for piece in batch for token in (next(encoded).ids if piece else [tokenizer.eos_id])]
+                ids = [token for piece in batch for token in (next(encoded).ids if piece else between)]
                 np.array(ids, token_type(tokenizer)).tofile(file)
                 size = sum(len(text.encode()) for text in texts)
                 n_bytes += size
@@ -176,7 +177,7 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
         with replacing(index) as partial:
             partial.write_text(json.dumps(saved), "utf-8")
 
-    tokenizer = Tokenizer.from_json(saved["tokenizer"], index)
+    tokenizer = Tokenizer.from_json(saved["tokenizer"], index) if isinstance(vocabulary, int) else vocabulary
     train, valid = (np.memmap(path, token_type(tokenizer), "r") for path in streams)
     prompt, description = (opening_words(split), names) if cfg.data else (synthetic.PROMPT, synthetic.DESCRIPTION)
     return Corpus(tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint)

@@ -1,14 +1,16 @@
-"""The drafters beside `MTPDrafter` in generate.py. Neither needs the target's hidden states."""
+"""The drafters beside `MTPDrafter` in generate.py."""
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from decoding.history import History
-from decoding.interfaces import Distribution, Model, one_hot, step
-from decoding.pace import step_cost
+from decoding.interfaces import Distribution, Model, on_host, one_hot, step
+from decoding.pace import block_costs, step_cost
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
+from zoo.blocks import BlockNetwork
 
 
 class NgramDrafter:
@@ -54,4 +56,33 @@ class ModelDrafter:
         while len(history) <= self.context:  # past its own context it has nothing to offer
             _, logits = step(self.model, history.tokens[self.cache.length :], self.cache, n_logits=1)
             q = probabilities(logits[0], history)
+            yield rng.choose(q, len(history)), q
+
+
+class BlockDrafter:
+    """One pass of a network from zoo/ gives a state for every draft. The target's own head reads them."""
+
+    def __init__(self, network: BlockNetwork, target: Model, capacity: int) -> None:
+        self.network, self.target = network, target
+        self.taps, self.longest = network.taps, network.cfg.block_size - 1
+        self.round_cost, self.cost = block_costs(network, target)
+        self.unread: list[Tensor] = []  # the target's states, which wait until a block needs them
+        self.cache = network.new_cache(capacity)
+
+    def observe(self, hidden: Tensor) -> None:
+        """Only settled tokens ever reach the cache, so there is nothing to take back."""
+        if self.network.injected:
+            self.unread.append(hidden)
+
+    def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
+        network, cache, device = self.network, self.cache, self.cache.rows.device
+        if self.unread:
+            states, self.unread = torch.cat(self.unread, dim=1), []
+            start = cache.claim(states.shape[1])
+            cache.rows[..., start : cache.length, :] = network.context_rows(states, start)
+        anchor = torch.tensor([[history.tokens[-1]]], device=device)
+        slots = network(anchor, torch.tensor([len(history) - 1], device=device), cache.rows[..., : cache.length, :])
+        for slot in slots.split(1, dim=2):
+            state = network.given(slot[0], torch.tensor([[history.tokens[-1]]], device=device))
+            q = probabilities(on_host(self.target.with_logits(state, 1)[1])[0], history)
             yield rng.choose(q, len(history)), q

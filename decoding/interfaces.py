@@ -23,7 +23,11 @@ class Model(Protocol):
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache: ...
 
-    def forward_trunk(self, tokens: Tensor, cache: Cache, n_logits: int) -> tuple[Tensor, Tensor]: ...
+    def forward_trunk(
+        self, tokens: Tensor, cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]: ...
 
     def mtp_forward(
         self, hidden: Tensor, next_tokens: Tensor, cache: Cache, depth: int, n_logits: int
@@ -31,7 +35,11 @@ class Model(Protocol):
 
 
 class Drafter(Protocol):
-    """Made anew for each request. It may guess however it likes, so long as it reports q truly."""
+    """Made anew for each request. It may guess however it likes, so long as it reports q truly.
+
+    It may also have `taps`, the layers whose states it would observe in place of the final ones;
+    `round_cost`, paid once in a round that has any drafts; and `longest`, the most it can give.
+    """
 
     cost: float  # of one draft, in the units of `step_cost`
 
@@ -60,9 +68,14 @@ class Round:
     token: int
 
 
-def step(model: Model, tokens: list[int], cache: Cache, n_logits: int) -> tuple[Tensor, np.ndarray]:
+def step(
+    model: Model, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
+) -> tuple[Tensor, np.ndarray]:
     """One forward step for one sequence: its states [1, s, d], and the last logits [n_logits, vocab]."""
-    hidden, logits = model.forward_trunk(as_batch(tokens, cache), cache, n_logits)
+    if direct := getattr(model, "step", None):  # an engine may have its own
+        return direct(tokens, cache, n_logits, taps)
+    wanted = {"taps": taps} if taps else {}  # a model without taps still serves the other drafters
+    hidden, logits = model.forward_trunk(as_batch(tokens, cache), cache, n_logits, **wanted)
     return hidden, on_host(logits)
 
 

@@ -1,4 +1,9 @@
-"""Ways to run a model's forward step. The torch engine is simply the model itself."""
+"""Ways to run a model's forward step.
+
+torch     the model itself; on a CPU, with the weights of its layers folded together (folded.py)
+fused     Numba kernels, for a CPU (kernels.py, fused_deepseek.py, fused_llama.py)
+compiled  the model itself in steps of fixed shape, under torch.compile (compiled.py)
+"""
 
 from functools import cache
 from typing import Any
@@ -7,16 +12,22 @@ import torch
 
 from config import LoadConfig, UserError, require
 from console import install_line, need, note
+from engines.folded import Folded, can_fold
 from model import DeepSeekFlashMini
+from zoo.blocks import BlockNetwork
 
 
-def choose_engine(name: str | None, device: torch.device, attn: str | None) -> str:
+def choose_engine(name: str | None, device: torch.device, attn: str | None, quantize: str | None = None) -> str:
     """The engine that was named if it can run, or else the fastest that can."""
-    LoadConfig(engine=name, attn=attn)
-    if name == "fused":
-        require(attn is None, "--attn picks a path in model.py, which --engine fused does not run; give only one")
-        require(device.type == "cpu", "--engine fused runs on a CPU; add --device cpu")
-        need("numba", "fast", "--engine fused")
+    LoadConfig(engine=name, attn=attn, quantize=quantize)
+    require(not quantize or name in (None, "fused"), f"--quantize needs the fused engine; leave out --engine {name}")
+    if name == "fused" or quantize:
+        asked = "--quantize" if quantize else "--engine fused"
+        require(attn is None, f"--attn picks a path in model.py, which {asked} does not run; give only one")
+        require(device.type == "cpu", f"{asked} runs on a CPU; add --device cpu")
+        need("numba", "fast", asked)
+    if quantize:
+        note(f"warning: --quantize {quantize} rounds the weights, so the output follows a slightly different model")
     return name or ("fused" if device.type == "cpu" and attn is None and has_numba() else "torch")
 
 
@@ -30,19 +41,43 @@ def has_numba() -> bool:
     return True
 
 
-def start_engine(model: Any, engine: str, device: torch.device, attn: str | None = None) -> Any:
-    """Something with the model's own `new_cache`, `forward_trunk` and `mtp_forward`."""
+def start_engine(
+    model: Any, engine: str, device: torch.device, attn: str | None = None, quantize: str | None = None
+) -> Any:
+    """Something with the model's own `new_cache`, `forward_trunk`, `mtp_forward` and `with_logits`."""
     ours = isinstance(model, DeepSeekFlashMini)
     require(ours or attn is None, "--attn chooses between the two MLA paths, and this model has no MLA")
     model = model.to(device)
-    if engine == "torch":
-        if ours:
-            model.set_attn_impl(attn or "absorb")
-        return model
-    if ours:
+    if engine == "fused" and ours:
         from engines.fused_deepseek import FusedDeepSeek
 
-        return FusedDeepSeek(model)
-    from engines.fused_llama import FusedLlama
+        return FusedDeepSeek(model, int8=bool(quantize))
+    if engine == "fused":
+        from engines.fused_llama import FusedLlama
 
-    return FusedLlama(model)
+        return FusedLlama(model, int8=bool(quantize))
+    if ours:
+        model.set_attn_impl(attn or "absorb")
+    if engine == "compiled":
+        from engines.compiled import Compiled
+
+        return Compiled(model, device)
+    return Folded.view_of(model) if ours and attn is None and can_fold(model) else model
+
+
+def start_drafting(drafter: Any, engine: str, device: torch.device, attn: str | None = None) -> Any:
+    """A block drafter runs in torch. A draft model may be rounded unasked, as the output stays exact."""
+    if isinstance(drafter, BlockNetwork):
+        return drafter
+    large = not isinstance(drafter, DeepSeekFlashMini)  # so that its step waits for memory
+    return start_engine(drafter, engine, device, attn, "int8" if large and engine == "fused" else None)
+
+
+def make_ready(model: Any, attn: str | None, capacity: int, drafter: Any = None) -> None:
+    """Before each request, and before its clock starts."""
+    draft_model = getattr(drafter, "model", None)  # the model itself, if its MTP head drafts
+    for each in (model, draft_model):
+        if isinstance(weights := getattr(each, "model", each), DeepSeekFlashMini):
+            weights.set_attn_impl(attn or "absorb")  # another Generator may share it
+        if each is not None and hasattr(each, "prepare"):
+            each.prepare(capacity, 1 if drafter is None else 2, mtp=draft_model is model)

@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from numba import prange
+from numba.typed import List
 from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 
-from config import SampleConfig, require
-from engines.jit import entry_point, kernel, threaded, warming_up
+from config import require
+from engines.fused import Fused
+from engines.fused_mtp import FusedMTPDrafter
+from engines.jit import borrowed, entry_point, kernel, threaded, warming_up
 from engines.kernels import (
     add,
     as_floats,
+    as_int8,
     as_weights,
     attend,
     blend,
@@ -31,8 +35,7 @@ from engines.kernels import (
     rms_norm,
     rotate,
     wide_linear,
-)  # fmt: skip
-from engines.sampling import fast_filter
+)
 from model import LATENT_EPS, Cache, DeepSeekFlashMini, MoE
 
 Shape = namedtuple("Shape", "h c n r v n_layers n_dense k n_groups n_active_groups route_scale eps")
@@ -56,7 +59,7 @@ def remember(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, row
 def attention(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, rows: Array, start: int) -> Array:
     """MLA by the absorbed path. `rows` is this layer's cache, in which the new tokens begin at `start`."""
     s, h, c, n, r, v = len(x), shape.h, shape.c, shape.n, shape.r, shape.v
-    compressed = rms_norm(linear(x, w.q_down[layer]), w.q_norm[layer], LATENT_EPS) if w.q_down.size else x
+    compressed = rms_norm(linear(x, w.q_down[layer]), w.q_norm[layer], LATENT_EPS) if len(w.q_down) else x
     q = linear(compressed, w.q_up[layer])
 
     queries, absorbed = np.empty((s, h * (c + r)), f32), np.empty((s, c), f32)
@@ -158,14 +161,32 @@ def block_on_all_cores(x: Array, normed: Array, held: Any, layer: int, rows: Arr
     """
     for core in prange(cores):
         first, last = len(x) * np.intp(core) // cores, len(x) * (np.intp(core) + 1) // cores
-        block(x[first:last], normed[first:last], held[0], layer, rows, int(start + first))
+        block(borrowed(x)[first:last], borrowed(normed)[first:last], held[0], layer, borrowed(rows), int(start + first))
+
+
+@entry_point
+def hold(w: Weights) -> Any:
+    """The weights in a list of one, which Numba need not unpack at each call and can pass to a threaded loop."""
+    return List([borrowed(w)])
+
+
+@kernel
+def keep_tapped(tapped: Array, taps: Array, done: int, x: Array) -> None:
+    for i in range(len(taps)):
+        if taps[i] == done:
+            paste(tapped, i * x.shape[1], x, 0, x.shape[1])
 
 
 @entry_point
 def forward(
-    w: Weights, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, n_logits: int, cores: int
-) -> Any:
-    """The trunk if `depth` is -1, or else that MTP module, reading `hidden`. Arrays keep a batch of one."""
+    held: Any, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, n_logits: int, cores: int,
+    taps: Array, last_only: bool,
+) -> Any:  # fmt: skip
+    """The trunk if `depth` is -1, or else that MTP module, reading `hidden`. Arrays keep a batch of one.
+
+    With `last_only`, an MTP module writes every token's cache row but goes on with the last token alone.
+    """
+    w = held[0]
     shape, x = w.shape, embed(w.embed, tokens[0])
     s, d = x.shape
     first, norm = 0, w.norm
@@ -175,21 +196,30 @@ def forward(
         paste(both, d, rms_norm(hidden[0], w.mtp.hidden_norm[depth], shape.eps), 0, d)
         x, first, norm = linear(both, w.mtp.merge[depth]), shape.n_layers + depth, w.mtp.norm[depth]
 
-    cores = min(s, cores)
-    held = [w]  # a threaded loop takes no nested tuples, but it does take a list of them
+    cores, tapped = min(s, cores), np.empty((s, len(taps) * d), f32)
+    keep_tapped(tapped, taps, 0, x)
     for layer in range(first, first + len(cache)):
         normed, rows = rms_norm(x, w.attention.norm[layer], shape.eps), cache[layer - first, 0]
         remember(normed, w.attention, layer, shape, w.turns[start:], rows[start:])
+        if last_only and depth >= 0:
+            x, normed, start, s, cores = x[s - 1 :], normed[s - 1 :], start + s - 1, 1, 1
         if cores > 1:
             block_on_all_cores(x, normed, held, layer, rows, start, cores)
         else:
             block(x, normed, w, layer, rows, start)
+        keep_tapped(tapped, taps, layer + 1, x)
     x = rms_norm(x, norm, shape.eps)
-    return x.reshape(1, s, d), wide_linear(x[s - n_logits :], w.head).reshape(1, n_logits, len(w.head))
+    states = tapped if len(taps) else x
+    return states.reshape(1, s, states.shape[1]), wide_linear(x[s - n_logits :], w.head).reshape(
+        1, n_logits, len(w.head)
+    )
 
 
-def gather_weights(model: DeepSeekFlashMini) -> Weights:
-    """A copy of the weights, with the matrices in 16 bits if that loses nothing."""
+def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
+    """A copy of the weights, with the matrices in 16 bits if that loses nothing.
+
+    `int8` spares the routers, whose close scores would flip, and what is not read by `matmul`.
+    """
     cfg, mtp = model.cfg, list(model.mtp)
     blocks: list[Any] = [*model.blocks, *(module.block for module in mtp)]
     mixtures = [block.mlp for block in blocks if isinstance(block.mlp, MoE)]
@@ -198,7 +228,8 @@ def gather_weights(model: DeepSeekFlashMini) -> Weights:
 
     def matrices(modules: list[Any], name: str, ndim: int = 2) -> Array:
         found = [attrgetter(name)(module).detach().to(dtype) for module in modules]
-        return as_weights(torch.stack(found) if found else torch.empty([0] * (ndim + 1), dtype=dtype))
+        stored = as_int8 if int8 and name not in ("embed.weight", "attn.kv_up.weight", "router.weight") else as_weights
+        return stored(torch.stack(found) if found else torch.empty([0] * (ndim + 1), dtype=dtype))
 
     def vectors(modules: list[Any], name: str) -> Array:
         return as_floats(
@@ -214,7 +245,7 @@ def gather_weights(model: DeepSeekFlashMini) -> Weights:
         Shape(cfg.n_heads, cfg.kv_rank, cfg.nope_dim, cfg.rope_dim, cfg.v_dim, cfg.n_layers, cfg.n_dense_layers,
               cfg.n_active, cfg.n_groups, cfg.n_active_groups, float(cfg.route_scale), float(cfg.norm_eps)),
         table,
-        table if cfg.tie_embeddings else matrices([model], "head.weight")[0],
+        table if cfg.tie_embeddings and not int8 else matrices([model], "head.weight")[0],
         vectors([model], "norm.weight")[0],
         as_floats(model.turns),
         Attention(
@@ -240,44 +271,60 @@ def gather_weights(model: DeepSeekFlashMini) -> Weights:
     )  # fmt: skip
 
 
-class FusedDeepSeek:
-    """Stands in for `DeepSeekFlashMini` in decoding: one sequence, always on a cache."""
-
-    engine = "fused"
-    fast_filter = staticmethod(fast_filter)
-
-    def __init__(self, model: DeepSeekFlashMini) -> None:
-        self.cfg, self.weights = model.cfg, gather_weights(model)
-        self.no_hidden = np.empty((1, 0, 0), f32)
+class FusedDeepSeek(Fused):
+    def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
+        self.cfg, self.weights = model.cfg, gather_weights(model, int8)
+        self.head, self.no_hidden, self.no_taps = self.weights.head, np.empty((1, 0, 0), f32), np.empty(0, np.int64)
+        self.drafters = {"mtp": FusedMTPDrafter} if self.cfg.n_mtp == 1 else {}
         with warming_up():
-            self.forward_trunk(torch.zeros(1, 1, dtype=torch.long), self.new_cache(1))
-            fast_filter(np.zeros(1), SampleConfig())
+            self.held = hold(self.weights)
+        self.warm_up()
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         cfg = self.cfg
         require(capacity <= cfg.max_seq_len, f"{capacity} tokens do not fit a context of {cfg.max_seq_len}")
         return Cache(torch.empty(1 if mtp else cfg.n_layers, 1, capacity, cfg.kv_rank + cfg.rope_dim))
 
-    def forward_trunk(self, tokens: Tensor, cache: Cache, n_logits: int | None = None) -> tuple[Tensor, Tensor]:
-        return self.run(tokens, self.no_hidden, -1, cache, n_logits)
+    def step(self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()) -> tuple[Tensor, Array]:
+        """As `decoding.interfaces.step`, with no detour through tensors."""
+        states, logits = self.run(np.array([tokens], np.int64), self.no_hidden, -1, cache, n_logits, taps)
+        return torch.from_numpy(states), logits[0]
+
+    def forward_trunk(
+        self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, Tensor]:
+        states, logits = self.run(np.ascontiguousarray(tokens.numpy()), self.no_hidden, -1, cache, n_logits, taps)
+        return torch.from_numpy(states), torch.from_numpy(logits)
 
     def mtp_forward(
         self, hidden: Tensor, next_tokens: Tensor, cache: Cache, depth: int = 0, n_logits: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        fits = 0 <= depth < self.cfg.n_mtp and hidden.shape == (*next_tokens.shape, self.cfg.dim)
-        require(fits, "mtp_forward needs an existing module, and one state for each token")
-        return self.run(next_tokens, np.ascontiguousarray(hidden.numpy(force=True), f32), depth, cache, n_logits)
+        require(depth >= 0, "mtp_forward needs an existing module")
+        states, logits = self.run(np.ascontiguousarray(next_tokens.numpy()), as_floats(hidden), depth, cache, n_logits)
+        return torch.from_numpy(states), torch.from_numpy(logits)
 
     def run(
-        self, tokens: Tensor, hidden: Array, depth: int, cache: Cache, n_logits: int | None
-    ) -> tuple[Tensor, Tensor]:
-        ids, rows = np.ascontiguousarray(tokens.numpy()), cache.rows.numpy()
-        batch, count = ids.shape
+        self, ids: Array, hidden: Array, depth: int, cache: Cache, n_logits: int | None, taps: tuple[int, ...] = (),
+        last_only: bool = False,
+    ) -> tuple[Array, Array]:  # fmt: skip
+        cfg, rows, (batch, count) = self.cfg, cache.rows.numpy(), ids.shape
         # The kernels check no bounds, so whatever could lead them astray is refused here.
-        fits = batch == 1 and len(rows) == (1 if depth >= 0 else self.cfg.n_layers)
+        fits = batch == 1 and len(rows) == (1 if depth >= 0 else cfg.n_layers)
         require(fits, "the fused engine takes one sequence, on a cache from its own new_cache")
+        fits = depth < 0 or depth < cfg.n_mtp and hidden.shape == (1, count, cfg.dim)
+        require(fits, "mtp_forward needs an existing module, and one state for each token")
         n_logits = count if n_logits is None else min(n_logits, count)
+        wanted = np.array(self.checked(taps), np.int64) if taps else self.no_taps
         states, logits = forward(
-            self.weights, ids, hidden, depth, rows, cache.claim(count), n_logits, torch.get_num_threads()
+            self.held,
+            ids,
+            hidden,
+            depth,
+            rows,
+            cache.claim(count),
+            n_logits,
+            torch.get_num_threads(),
+            wanted,
+            last_only,
         )
-        return torch.from_numpy(states), torch.from_numpy(logits)
+        return states.reshape(1, count, len(taps), cfg.dim) if taps else states, logits

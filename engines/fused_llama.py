@@ -5,6 +5,7 @@ weights can stay where they are, mapped from their files.
 """
 
 from collections import namedtuple
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,22 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 
-from config import SampleConfig, require
-from engines.jit import entry_point, kernel, threaded, warming_up
-from engines.kernels import add, as_floats, as_weights, attend, columns, gated, paste, rms_norm, rotate, wide_linear
-from engines.sampling import fast_filter
+from config import require
+from engines.fused import Fused
+from engines.jit import borrowed, entry_point, kernel, threaded
+from engines.kernels import (
+    add,
+    as_floats,
+    as_int8,
+    as_weights,
+    attend,
+    columns,
+    gated,
+    paste,
+    rms_norm,
+    rotate,
+    wide_linear,
+)
 from model import Cache
 from zoo.llama import Llama
 
@@ -54,7 +67,7 @@ def attend_group(group: int, q: Array, k: Array, v: Array, rows: Array, start: i
 @threaded
 def attend_all(q: Array, k: Array, v: Array, rows: Array, start: int, out: Array) -> None:
     for group in prange(rows.shape[2]):
-        attend_group(int(np.intp(group)), q, k, v, rows, start, out)
+        attend_group(int(np.intp(group)), borrowed(q), borrowed(k), borrowed(v), borrowed(rows), start, borrowed(out))
 
 
 @entry_point
@@ -78,38 +91,40 @@ def finish(x: Array, norm: Array, eps: float, head: Array, n_logits: int) -> Any
     return x, wide_linear(x[len(x) - n_logits :], head)
 
 
-def gather_layer(w: dict[str, Tensor]) -> Layer:
+def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_weights) -> Layer:
     def projection(name: str) -> Projection:
         optional = (w.get(f"self_attn.{name}_{part}", torch.empty(0)) for part in ("proj.bias", "norm.weight"))
-        return Projection(as_weights(w[f"self_attn.{name}_proj.weight"]), *map(as_floats, optional))
+        return Projection(stored(w[f"self_attn.{name}_proj.weight"]), *map(as_floats, optional))
 
     q, k, v, o = map(projection, "qkvo")
-    gate, up, down = (as_weights(w[f"mlp.{name}_proj.weight"]) for name in ("gate", "up", "down"))
+    gate, up, down = (stored(w[f"mlp.{name}_proj.weight"]) for name in ("gate", "up", "down"))
     before, between = as_floats(w["input_layernorm.weight"]), as_floats(w["post_attention_layernorm.weight"])
     return Layer(before, q, k, v, o, between, gate, up, down)
 
 
-class FusedLlama:
-    engine = "fused"
-    fast_filter = staticmethod(fast_filter)
-
-    def __init__(self, model: Llama) -> None:
+class FusedLlama(Fused):
+    def __init__(self, model: Llama, int8: bool = False) -> None:
         self.model, self.cfg, self.new_cache = model, model.cfg, model.new_cache
-        self.layers = [gather_layer(w) for w in model.layers]
-        self.norm, self.head = as_floats(model.final_norm), as_weights(model.head)
-        with warming_up():
-            self.forward_trunk(torch.zeros(1, 1, dtype=torch.long), self.new_cache(1))
-            fast_filter(np.zeros(1), SampleConfig())
+        stored = as_int8 if int8 else as_weights
+        self.layers = [gather_layer(w, stored) for w in model.layers]
+        self.norm, self.head = as_floats(model.final_norm), stored(model.head)
+        self.warm_up()
 
-    def forward_trunk(self, tokens: Tensor, cache: Cache, n_logits: int | None = None) -> tuple[Tensor, Tensor]:
+    def forward_trunk(
+        self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, Tensor]:
         require(len(tokens) == 1, "the fused engine takes one sequence")
         x = np.ascontiguousarray(self.model.embed[tokens[0]].float().numpy(), f32)
+        tapped = {tap: x.copy() for tap in self.checked(taps)}
         for first in range(0, len(x), CHUNK):
             chunk = x[first : first + CHUNK]
             start = cache.claim(len(chunk))
             turns = self.model.turns[start : cache.length].numpy()
-            for w, rows in zip(self.layers, cache.rows.numpy(), strict=True):
+            for done, (w, rows) in enumerate(zip(self.layers, cache.rows.numpy(), strict=True), start=1):
                 layer_step(chunk, w, self.cfg.norm_eps, turns, rows, start)
+                if done in tapped:
+                    tapped[done][first : first + CHUNK] = chunk
         n_logits = len(x) if n_logits is None else min(n_logits, len(x))
         states, logits = finish(x, self.norm, self.cfg.norm_eps, self.head, n_logits)
+        states = np.stack([tapped[tap] for tap in taps], axis=1) if taps else states
         return torch.from_numpy(states)[None], torch.from_numpy(logits)[None]

@@ -9,7 +9,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import torch
-from numba.core import event
+from numba.core import cgutils, event
+from numba.extending import intrinsic
 
 from console import note
 
@@ -42,10 +43,11 @@ def entry_point(function: F) -> F:
 
     Numba would notice a change in the entry point's own file only, so the folder is named after them all.
     """
-    sources = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(HERE.glob("*.py")))).hexdigest()[:12]
+    texts = (file.read_bytes() for file in sorted(HERE.glob("*.py")))
+    sources = hashlib.sha256(b"".join(text for text in texts if b"numba" in text or b"engines.jit" in text)).hexdigest()
     config: Any = numba.config
     chosen = config.CACHE_DIR
-    config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{sources}")
+    config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{sources[:12]}")
     try:
         return kernel(function, cache=True)  # falls back on the user's cache folder
     except RuntimeError:  # nowhere to write: compile on every run
@@ -54,12 +56,32 @@ def entry_point(function: F) -> F:
         config.CACHE_DIR = chosen
 
 
+@intrinsic
+def borrowed(typing: Any, arrays: Any) -> Any:
+    """The same array, or nested tuples of them, with no reference counts. The caller must keep them alive.
+
+    Numba counts every view that it takes of a weight, and cores that count together wait for each other.
+    """
+
+    def strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+        if isinstance(kind, numba.types.BaseTuple):
+            parts = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+            return context.make_tuple(builder, kind, [strip(context, builder, *part) for part in parts])
+        if not isinstance(kind, numba.types.Array):
+            return value
+        array = context.make_array(kind)(context, builder, value)
+        array.meminfo, array.parent = array.meminfo.type(None), array.parent.type(None)
+        return array._getvalue()
+
+    return arrays(arrays), lambda context, builder, signature, args: strip(context, builder, arrays, args[0])
+
+
 class CompileNotice(event.Listener):
     shown = False
 
     def on_start(self, event: object) -> None:
         if not self.shown:
-            self.shown = True
+            CompileNotice.shown = True
             note("compiling the fused engine's kernels, which takes about a minute; later runs reuse them")
 
     def on_end(self, event: object) -> None:

@@ -5,7 +5,7 @@ ones. Compiling the whole step into one function leaves only the arithmetic. Nea
 `matmul`, and speculation pays only if `matmul` does five tokens for little more than one.
 
 Activations are float32 matrices with a row for each token. Weights stay in 16 bits if they came
-that way, which halves the memory to read, and are widened in registers.
+that way, which halves the memory to read, or are rounded to 8 on request. Both are widened in registers.
 """
 
 from typing import Any
@@ -16,12 +16,12 @@ from numba import prange
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
-from engines.jit import inlined, kernel, threaded
-from engines.simd import LANES, fma, load, load_one, prefetch, splat, store, totals
+from engines.jit import borrowed, inlined, kernel, threaded
+from engines.simd import LANES, fma, load, load_one, load_scale, prefetch, splat, store, totals
 
 ROWS = 4  # weight rows in a tile
 THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
-AHEAD = 512  # weights that are asked for before they are needed
+AHEAD = 1024  # bytes of weights that are asked for before they are needed
 PARTS = 16  # into which a threaded product is cut
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
 
@@ -31,6 +31,17 @@ def as_weights(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().contiguous()
     bits = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype)
     return (tensor.view(bits) if bits else tensor.float()).numpy()
+
+
+def as_int8(tensor: torch.Tensor) -> Array:
+    """Each row as whole numbers up to 127, then four spare bytes, then the scale that restores it."""
+    rows = tensor.detach().flatten(0, -2)
+    out = torch.zeros(len(rows), rows.shape[1] + 8, dtype=torch.int8)
+    for part, out_part in zip(rows.split(128), out.split(128), strict=True):  # a few at a time, in the cache
+        if part.numel():
+            scale = (part.abs().amax(1, keepdim=True).float() / 127).clamp_min(1e-30)
+            out_part[:, :-8], out_part[:, -4:] = (part / scale).round_(), scale.view(torch.int8)
+    return out.view(*tensor.shape[:-1], out.shape[1]).numpy()
 
 
 def as_floats(tensor: torch.Tensor) -> Array:
@@ -60,9 +71,10 @@ def tile(x: Array, w: Array, out: Array, token: int, row: int, gap: int, n: int)
     """
     zero = splat(f32(0))
     a = b = c = d = (zero, zero, zero)
+    ahead = AHEAD // w.itemsize
     for vector in range(x.shape[1] // LANES):
         k = vector * LANES
-        prefetch(w, row + (vector & 3) * gap, k + AHEAD)  # each of the four streams in turn
+        prefetch(w, row + (vector & 3) * gap, k + ahead)  # each of the four streams in turn
         xs = load(x, token, k), load(x, token + min(1, n - 1), k), load(x, token + n - 1, k)
         a = fma3(xs, load(w, row, k), a)
         b = fma3(xs, load(w, row + gap, k), b)
@@ -111,13 +123,18 @@ def matmul(x: Array, w: Array, out: Array, begin: int, end: int) -> None:
                 total += x[token, k] * load_one(w, row, k)
             out[token, row] = total
 
+    if w.itemsize == 1:
+        for token in range(tokens):
+            for row in range(begin, end):
+                out[token, row] *= load_scale(w, row, w.shape[1] - 4)
+
 
 @threaded
 def matmul_on_all_cores(x: Array, w: Array, out: Array) -> None:
     rows = len(w)
     share = (rows + PARTS * ROWS - 1) // (PARTS * ROWS) * ROWS
     for part in prange(PARTS):
-        matmul(x, w, out, min(part * share, rows), min((part + 1) * share, rows))
+        matmul(borrowed(x), borrowed(w), borrowed(out), min(part * share, rows), min((part + 1) * share, rows))
 
 
 @kernel

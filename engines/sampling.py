@@ -8,9 +8,26 @@ import numpy as np
 from numpy import ndarray as Array
 
 from config import SampleConfig
-from engines.jit import entry_point
+from engines.jit import entry_point, kernel
 
 MOST = 256  # beyond this many candidates, sorting by insertion is the slow way
+
+
+@kernel
+def first_floor(scores: Array, k: int) -> float:
+    """A score that at least k others beat. Deal the scores into 2k piles: half of the piles' best will do."""
+    piles = np.full(2 * k, -np.inf)
+    for first in range(0, len(scores) - len(piles) + 1, len(piles)):
+        dealt = scores[first : first + len(piles)]
+        for i in range(len(piles)):
+            piles[i] = dealt[i] if dealt[i] > piles[i] else piles[i]
+    floor = -np.inf
+    for candidate in piles[::4]:
+        better = 0
+        for i in range(len(piles)):
+            better += piles[i] > candidate
+        floor = candidate if better >= k and candidate > floor else floor
+    return floor
 
 
 @entry_point
@@ -18,7 +35,7 @@ def top_k_filter(scores: Array, temperature: float, k: int, top_p: float, min_p:
     """The distribution, or an empty array if the scores give none."""
     # One pass that keeps the best k in order. Nearly every token fails the first test.
     tokens, best = np.zeros(k, np.intp), np.full(k, -np.inf)
-    floor = -np.inf
+    floor = first_floor(scores, k)
     for token in range(len(scores)):
         score = scores[token]
         if not score <= floor:
@@ -29,7 +46,7 @@ def top_k_filter(scores: Array, temperature: float, k: int, top_p: float, min_p:
                 tokens[place], best[place] = tokens[place - 1], best[place - 1]
                 place -= 1
             tokens[place], best[place] = token, score
-            floor = best[k - 1]
+            floor = max(floor, best[k - 1])
     if best[0] == -np.inf:
         return np.zeros(0)
 

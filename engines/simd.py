@@ -5,7 +5,7 @@ These few operations let kernels.py say so. They emit plain LLVM vector code, wh
 x86 and pairs of NEON registers on Arm. Nothing here checks bounds.
 
 NumPy has no bfloat16 and Numba no float16, so such weights travel as their bits: uint16 stands
-for bfloat16, and int16 for float16.
+for bfloat16, and int16 for float16. A row of int8 weights ends with its scale, a float32.
 """
 
 from typing import Any
@@ -44,10 +44,14 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 def widened(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
     """Load `lanes` numbers of any weight type as float32."""
     floats, integers = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
-    stored = ir.VectorType({types.float32: FLOAT, types.int16: ir.HalfType()}.get(dtype, ir.IntType(16)), lanes)
+    stored = ir.VectorType(
+        {types.float32: FLOAT, types.int16: ir.HalfType()}.get(dtype, ir.IntType(dtype.bitwidth)), lanes
+    )
     value = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
     if dtype == types.uint16:  # a bfloat16 is the upper half of a float32
         return builder.bitcast(builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats)
+    if dtype == types.int8:
+        return builder.sitofp(builder.sext(value, integers), floats)
     return builder.fpext(value, floats) if dtype == types.int16 else value
 
 
@@ -72,6 +76,16 @@ def load_one(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = widened(builder, address(context, builder, signature, args), matrix.dtype, 1)
         return builder.extract_element(value, INT(0))
+
+    return types.float32(matrix, row, column), emit
+
+
+@intrinsic
+def load_scale(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """The float32 whose bytes begin at matrix[row, column]."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(address(context, builder, signature, args), FLOAT.as_pointer()), align=1)
 
     return types.float32(matrix, row, column), emit
 

@@ -12,11 +12,13 @@ import numpy as np
 import tokenizers
 import torch
 
-from config import ModelConfig
+from config import DrafterConfig, ModelConfig
+from dataio.drafter_file import new_network
 from dataio.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, train_tokenizer
 from decoding.interfaces import one_hot
 from generate import Generator
 from model import Cache, DeepSeekFlashMini
+from zoo.llama import Llama, LlamaConfig
 
 ROOT = Path(__file__).resolve().parent.parent
 EOS = 0
@@ -45,6 +47,24 @@ def random_model(cfg, seed=0, **changes):
         elif name != "head.weight":
             tensor.mul_(2)
     return model
+
+
+def random_llama(vocab_size):
+    cfg = LlamaConfig(
+        vocab_size, max_seq_len=48, dim=24, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=10, mlp_dim=31, norm_eps=1e-5,
+        rope={"rope_type": "default", "rope_theta": 500.0}, biased="qkv", qk_norm=True, tied=False,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    weights = {name: ("norm" in name) + 0.25 * torch.randn(shape) for name, shape in cfg.shapes().items()}
+    return Llama(cfg, {name: weight.bfloat16() for name, weight in weights.items()})
+
+
+def block_network(kind, target, **options):
+    """As if trained: no adapter is zero. The same arguments give the same weights."""
+    network, rng = new_network(DrafterConfig(kind, block_size=4, lora_rank=3, **options), target), torch.Generator()
+    for weight in network.parameters():
+        weight.data += 0.15 * torch.randn(weight.shape, generator=rng).to(weight.device)
+    return network
 
 
 @cache

@@ -4,7 +4,17 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from helpers import complete, constant_table, generator_for, outcome, random_table, toy_tokenizer
+from helpers import (
+    ODD,
+    block_network,
+    complete,
+    constant_table,
+    generator_for,
+    outcome,
+    random_model,
+    random_table,
+    toy_tokenizer,
+)
 
 import generate
 from decoding import rules
@@ -99,6 +109,15 @@ def test_with_lookup_drafts_of_a_length_that_adapts(rule):
     settings = {"prompt": [A, B, A, A, B, B, A, B], "max_new_tokens": 7}
     generator = generator_for(constant_table([0.6, 0.4, 0, 0]), TOKENS)
     assert largest_error(generator, settings, verify=rule, draft="ngram", draft_length="auto") < 1e-12
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+@pytest.mark.parametrize("kind", ["dflash", "lora-inject"])
+def test_with_a_block_drafter_on_a_real_model(kind, rule):
+    model = random_model(ODD, vocab_size=5, tie_embeddings=False)
+    generator = generator_for(model, TOKENS, block_network(kind, model).for_decoding())
+    settings = {"prompt": [A, B], "top_k": 2, "max_new_tokens": 3, **PENALTIES}
+    assert largest_error(generator, settings, verify=rule, draft_length=2) < 1e-5  # its logits are float32
 
 
 @pytest.mark.parametrize(("rule", "mean"), [("rejection", 10 / 9), ("block", 11 / 9)])

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SHAPES, random_model, script
+from helpers import ROOT, SHAPES, complete, generator_for, random_llama, random_model, script, toy_tokenizer
 
 from config import PRESETS, SampleConfig, UserError
 from decoding.probabilities import filtered
@@ -27,6 +27,36 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
             x = torch.randn(tokens, width)
             product = kernels.wide_linear(x.numpy(), kernels.as_weights(w))
             np.testing.assert_allclose(product, x.double() @ w.double().T, atol=5e-5)
+
+
+def test_the_product_with_rounded_weights():
+    for rows, width in [(1, 1), (7, 13), (1031, 259)]:
+        w = torch.randn(rows, width) * torch.logspace(-3, 3, rows)[:, None]
+        w[rows // 2] = 0
+        step = w.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
+        for tokens in range(1, 6):
+            x = torch.randn(tokens, width)
+            product = torch.from_numpy(kernels.wide_linear(x.numpy(), kernels.as_int8(w)))
+            torch.testing.assert_close(product / step.T, x @ (w / step).round().T, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["ours", "llama"])
+def test_a_quantised_model_is_close_says_so_and_speculates_exactly(family, capsys):
+    model = random_llama(53) if family == "llama" else random_model(SHAPES["odd"], n_experts=2).bfloat16().float()
+    generator, tokens = (
+        generator_for(model, toy_tokenizer(*"abcdefg"), engine=None, quantize="int8"),
+        torch.randint(53, (1, 30)),
+    )
+    assert "slightly different model" in capsys.readouterr().err
+    exact, rounded = (
+        model.forward_trunk(tokens)[1],
+        generator.model.forward_trunk(tokens, generator.model.new_cache(30))[1],
+    )
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.05
+    request = {"prompt": [1, 2, 1, 2], "ignore_eos": True}
+    assert (
+        complete(generator, verify="match", draft_length=3, **request)["ids"] == complete(generator, **request)["ids"]
+    )
 
 
 def test_softmax_over_a_wide_range():
@@ -81,6 +111,10 @@ def test_nothing_is_read_or_written_out_of_bounds():
     fused = FusedDeepSeek(random_model(SHAPES["odd"]))
     with pytest.raises(UserError, match="do not fit"):
         fused.forward_trunk(torch.zeros(1, 5, dtype=torch.long), fused.new_cache(4))
+    with pytest.raises(UserError, match="taps must be"):
+        fused.forward_trunk(torch.tensor([[1]]), fused.new_cache(4), taps=(3,))
+    with pytest.raises(UserError, match="states of one sequence"):
+        fused.with_logits(torch.zeros(1, 1, 99), 1)
     with pytest.raises(IndexError):
         fused.forward_trunk(torch.tensor([[53]]), fused.new_cache(4))
 

@@ -11,6 +11,8 @@ import tokenizers
 import torch
 from helpers import byte_tokenizer, complete, generator_for, reciting, script
 
+import distill
+import engines
 from config import UserError
 from dataio import hub
 from dataio.hub_tokenizer import HubTokenizer
@@ -75,6 +77,21 @@ def test_logits_equal_transformers(variant, engine):
     cache = generator.model.new_cache(270)
     logits = [generator.model.forward_trunk(part, cache)[1] for part in tokens.split([5, 1, 3, 4, 257], dim=1)]
     torch.testing.assert_close(torch.cat(logits, dim=1), theirs(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["dflash", "lora-inject"])
+def test_a_block_drafter_learns_from_the_models_answers(kind, monkeypatch):
+    monkeypatch.setattr(engines, "has_numba", lambda: False)  # no compiling here
+    saved("qwen3")
+    Path("prompts.txt").write_text("Why?\nHow?\n")
+    flags = "--ckpt model --prompts prompts.txt --own-tokens 300 --max-seq-len 32 --steps 12 --evals 2 --device cpu"
+    distill.main([*flags.split(), "--drafter", kind])
+    assert "user: How?\\nbot:" in next(Path("checkpoints", kind, "tokens").glob("own-*.jsonl")).read_text()
+    losses = [json.loads(line)["loss"] for line in Path("checkpoints", kind, "log.jsonl").read_text().splitlines()]
+    assert losses[-1] < losses[0]
+    generator, request = Generator.load("model", device="cpu"), {"prompt": "Hi", "temperature": 0, "max_new_tokens": 9}
+    meta = complete(generator, draft=f"checkpoints/{kind}", draft_length=3, **request)
+    assert meta["drafted"] and meta["ids"] == complete(generator, **request)["ids"]
 
 
 def test_the_older_spelling_of_rope_scaling():

@@ -1,6 +1,7 @@
 """The installed package, outside the checkout, beside a user's own config.py and model.py."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -49,6 +50,17 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
         assert f".[{extra}]" in flashmini(command, check=False).stderr
     code = "from flashmini import Generator; print(Generator.load().stream('a', max_new_tokens=1).finish()['tokens'])"
     assert python("-c", code).stdout == "1\n"
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_an_install_from_a_git_url_has_the_bundled_weights():
+    pytest.importorskip("hatchling")
+    copy = shutil.copytree(ROOT, "repo", ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "checkpoints"))
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
+        subprocess.run(["git", *command.split()], cwd=copy, check=True, capture_output=True)
+    install("git+" + Path(copy).absolute().as_uri())
+    result = python("-m", "flashmini", "generate", "--draft", "dflash", "--max-new-tokens", 9, "--device", "cpu")
+    assert result.stdout.startswith("在深夜，") and "speculative" in result.stderr
 
 
 def test_an_editable_install_runs_the_checkout():

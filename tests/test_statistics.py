@@ -1,7 +1,7 @@
 """Whole sequences from the real loop, against probabilities from uncached forward passes.
 
 A correct sampler fails one chi-squared test with chance ALPHA, so for a fresh set of seeds this
-file would raise a false alarm about once in 600 runs. The seeds are fixed.
+file would raise a false alarm about once in 450 runs. The seeds are fixed.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from helpers import ODD, complete, constant_table, generator_for, random_model, toy_tokenizer
+from helpers import ODD, block_network, complete, constant_table, generator_for, random_model, toy_tokenizer
 
 import generate
 from benchmarks.audit import chi_squared_p_value, exact_probabilities
@@ -32,6 +32,7 @@ def p_value(samples=400, attn="absorb", **speculation):
     exact = exact_probabilities(next_token, LENGTH, TOKENS.eos_ids)
     assert sum(chance * samples >= 5 for chance in exact.values()) >= 8
     generator = generator_for(model, TOKENS, random_model(ODD, vocab_size=5, n_layers=1, seed=6), attn_impl=attn)
+    generator.draft_models |= {kind: block_network(kind, model).for_decoding() for kind in ("dflash", "lora-inject")}
     options = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_new_tokens": LENGTH, **speculation}
     runs = [complete(generator, PROMPT, sample, **options) for sample in range(samples)]
     if speculation:
@@ -44,7 +45,7 @@ def test_plain_decoding():
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block", "match"])
-@pytest.mark.parametrize("drafter", ["mtp", "ngram", "other"])
+@pytest.mark.parametrize("drafter", ["mtp", "ngram", "other", "dflash", "lora-inject"])
 def test_every_drafter_and_lossless_rule(drafter, rule):
     assert p_value(draft=drafter, verify=rule, draft_length=2) > ALPHA
 

@@ -22,11 +22,8 @@ def plot_log(log: Path, picture: Path, score: str) -> None:
     if figure_class() is None:
         return
     entries = [json.loads(line) for line in log.read_text("utf-8").splitlines()]
-    titles = {
-        "loss": "training loss (nats)",
-        score: "validation: " + score,
-        "mtp_accept": "MTP acceptance, first draft",
-    }
+    accept = "accept_1" if any("accept_1" in entry for entry in entries) else "mtp_accept"
+    titles = {"loss": "training loss (nats)", score: "validation: " + score, accept: "acceptance of the first draft"}
     figure = figure_class()(figsize=(11, 3.2), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         points = [(entry["step"], entry[key]) for entry in entries if key in entry]

@@ -2,8 +2,7 @@
 
 import json
 import math
-import os
-import shutil
+import shlex
 import signal
 import time
 from collections.abc import Iterator
@@ -15,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from config import DataConfig, RunConfig, TrainConfig, require
+from config import DataConfig, RunConfig, TrainConfig
 from console import note, progress_bar
 from dataio import checkpoint
+from dataio.checkpoint import RUN_FILES
 from dataio.tokens import Corpus, train_batch
-from model import DeepSeekFlashMini
+from devices import keep_freed_memory, require_compiler
+from model import Router
 from training.optim import make_optimisers
 from training.plot import plot_log
 from training.team import Team
-
-RUN_FILES = ("best.pt", "last.pt", "log.jsonl", "loss.png")
 
 
 @dataclass
@@ -40,19 +39,19 @@ class Position:
 
 class Run:
     def __init__(
-        self, model: DeepSeekFlashMini, data: Corpus, cfg: TrainConfig, source: DataConfig, options: RunConfig,
-        team: Team, task: dict[str, Any],
+        self, model: Any, data: Corpus, cfg: TrainConfig, source: DataConfig, options: RunConfig, team: Team,
+        task: dict[str, Any],
     ) -> None:  # fmt: skip
         """`task` holds the script's name, its own settings, and the prefix of the weights that it `trains`."""
         self.model, self.data, self.cfg, self.source = model.to(team.device), data, cfg, source
         self.options, self.team, self.task = options, team, task
-        compiler = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl")))
-        require(compiler or not options.compile, "--compile needs a C++ compiler, and none was found; leave it out")
-        spaced = " " in torch.__file__  # torch does not quote its own path for the linker
-        require(not (spaced and options.compile), "--compile fails when torch's path has a space in it; leave it out")
+        if options.compile:
+            require_compiler("--compile")
+        keep_freed_memory()
         self.out = Path(options.out).expanduser()
         for name, weight in model.named_parameters():
             weight.requires_grad_(name.startswith(task.get("trains", "")))
+        self.routers = [part for part in model.modules() if isinstance(part, Router) and part.weight.requires_grad]
         self.optimisers = make_optimisers(model.named_parameters(), cfg)
         self.at = Position()
         self.signalled = 0  # the number of the signal that asked this process to stop
@@ -107,7 +106,7 @@ class Run:
             print(json.dumps(entry | (report or {})), file=log)
         if not report and not self.paused:
             return
-        contents = checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
+        contents = self.pack()
         if report and report[score] < self.at.best:
             self.at.best = report[score]
             checkpoint.write(contents | {"metrics": entry | report}, self.out / "best.pt")
@@ -118,6 +117,12 @@ class Run:
             figures = ", ".join(f"{name} {value:.3f}" for name, value in report.items() if isinstance(value, float))
             note(f"step {self.at.step}: {figures}" + (f"\n  {report['sample']!r}" if "sample" in report else ""))
         plot_log(self.out / "log.jsonl", self.out / "loss.png", score)
+
+    def pack(self) -> checkpoint.Checkpoint:
+        return checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
+
+    def flags_to_try(self) -> str:
+        return f"--ckpt {shlex.quote(str(self.out / 'best.pt'))} --spec"
 
     def state(self) -> dict[str, Any]:
         return {
@@ -142,7 +147,7 @@ class Run:
                 partial.write_text("".join(kept), "utf-8")
 
     def set_aside_earlier_run(self) -> None:
-        earlier = [self.out / name for name in RUN_FILES if (self.out / name).exists()]
+        earlier = [file for pattern in RUN_FILES for file in self.out.glob(pattern)]
         if not earlier or not self.team.leads:
             return
         number = 1

@@ -10,9 +10,11 @@ import torch
 from cli import Flags
 from config import FINE_TUNING, PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, flag, require
 from console import note
-from dataio import checkpoint, tokens
+from dataio import checkpoint, drafter_file, tokens
+from dataio.loading import open_model
 from dataio.tokenizer import Tokenizer, load_tokenizer
 from model import DeepSeekFlashMini
+from training.block_run import BlockRun
 from training.run import Run
 from training.team import Team
 
@@ -64,12 +66,17 @@ def anchored(source: DataConfig) -> DataConfig:
     return replace(source, data=data, valid=valid)
 
 
+def anchored_name(model: str) -> str:
+    """Likewise for what --ckpt names, unless that is no path."""
+    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(model)) else model
+
+
 def begin(run: Run) -> Run:
     run.set_aside_earlier_run()
     size = sum(weight.numel() for weight in run.model.parameters() if weight.requires_grad)
     note(
         f"training {size / 1e6:.2f}M parameters on {run.team.device}: {len(run.data.train):,} tokens of "
-        f"{'text' if run.source.data else 'synthetic stories'}, vocabulary {run.model.cfg.vocab_size:,}"
+        f"{'text' if run.source.data else 'synthetic stories'}, vocabulary {run.data.tokenizer.vocab_size:,}"
     )
     return run
 
@@ -77,22 +84,30 @@ def begin(run: Run) -> Run:
 def resumed_run(flags: Flags, options: RunConfig, team: Team, script: str = "train.py") -> Run:
     last = Path(options.out).expanduser() / "last.pt"
     require(last.exists(), f"--resume found no {last}; check --out, or leave --resume out to start a run")
-    contents = checkpoint.read(last)
+    contents = checkpoint.read_any(last)
     state: dict[str, Any] = contents.get("training", {})
     require(state.get("task", {}).get("script") == script, f"{last} is not a run of {script}")
 
     # The length may change and the files may have moved. Other flags may only repeat the run's own.
-    settled = contents["config"] | state["train"] | state["task"]
+    settled = contents.get("config", {}) | contents.get("drafter", {}) | state["train"] | state["task"]
     for name in sorted(flags.values.keys() & settled.keys() - {"steps", "minutes"}):
         require(flags.values[name] == settled[name], f"{flag(name)} cannot change on --resume; it was {settled[name]}")
     cfg = schedule(TrainConfig(**state["train"]), flags)
     source = anchored(DataConfig(**state["data"] | flags.given(DataConfig)))
 
-    model, tokenizer = checkpoint.unpack(contents, last)
+    model: Any
+    kind: type[Run]
+    if "drafter" in contents:  # its target may have moved too, and is known by its fingerprint
+        name = str(flags.values.get("ckpt", contents["target"]))
+        target, tokenizer, _ = open_model(name)
+        model = drafter_file.unpack(contents, last, target.to(team.device))
+        kind, state["task"]["target"] = BlockRun, anchored_name(name)
+    else:
+        kind, (model, tokenizer) = Run, checkpoint.unpack(contents, last)
     data = load_text(source, options, team, model.cfg.max_seq_len, tokenizer)
     require(data.fingerprint == state["fingerprint"], f"the text has changed since {last} was saved; use --init {last}")
-    data.prompt, data.description = contents["prompt"], contents["trained_on"]
-    run = Run(model, data, cfg, source, options, team, state["task"])
+    data.prompt, data.description = contents.get("prompt", ""), contents["trained_on"]
+    run = kind(model, data, cfg, source, options, team, state["task"])
     run.restore(state)
     if options.stop_at and options.stop_at <= run.at.step:
         note(f"--stop-at {options.stop_at} has passed already, so the run goes on to its end")

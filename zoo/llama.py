@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from config import require
-from model import Cache, causal_mask, rope_frequencies, rope_table
+from model import Cache, rope_frequencies, rope_table
 from zoo.options import require_supported, rope_options
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
+Layer = dict[str, Any]  # one layer's weights, by name
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,19 @@ class LlamaConfig:
         return base * kept + base / rope["factor"] * (1 - kept)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) -> Tensor:
     """Weights narrower than x are widened a slice at a time, so that no whole copy ever exists."""
-    if weight.dtype == x.dtype:
-        out = F.linear(x, weight)
+    if isinstance(weight, nn.Module):  # a matrix with an adapter; see lora_inject.py
+        out = weight(x)
+    elif weight.dtype == x.dtype or torch.compiler.is_compiling():
+        out = F.linear(x, weight.to(x.dtype))
     else:
         out = torch.cat([F.linear(x, part.to(x.dtype)) for part in weight.split(max(1, 2**19 // x.shape[-1]))], dim=-1)
     return out if bias is None else out + bias.to(x.dtype)
+
+
+def project(name: str, x: Tensor, w: Layer) -> Tensor:
+    return linear(x, w[f"self_attn.{name}_proj.weight"], w.get(f"self_attn.{name}_proj.bias"))
 
 
 def rotate_halves(x: Tensor, turns: Tensor) -> Tensor:
@@ -131,34 +138,41 @@ class Llama:
         )
 
     def forward_trunk(
-        self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None
+        self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
-        batch, count = tokens.shape
-        cache = cache or self.new_cache(count, batch)
-        start = cache.claim(count)
+        cache = cache or self.new_cache(tokens.shape[1], len(tokens))
         x = F.embedding(tokens, self.embed).to(self.dtype)
-        turns, mask = self.turns[start : cache.length], causal_mask(start, count, x)
-        for w, rows in zip(self.layers, cache.rows[..., : cache.length, :], strict=True):
-            x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, turns, mask, rows)
-            y = self.norm(x, w["post_attention_layernorm.weight"])
-            y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
-            x = x + linear(y, w["mlp.down_proj.weight"])
-        x = self.norm(x, self.final_norm)
-        return x, linear(x[:, 0 if n_logits is None else count - n_logits :], self.head)
+        turns, mask, rows = cache.place(x, self.turns)
+        tapped = {0: x}
+        for done, (w, layer_rows) in enumerate(zip(self.layers, rows, strict=True), start=1):
+            x = self.layer(x, w, turns, mask, layer_rows)
+            if done in taps:
+                tapped[done] = x
+        hidden, logits = self.with_logits(self.norm(x, self.final_norm), n_logits)
+        return torch.stack([tapped[tap] for tap in taps], dim=2) if taps else hidden, logits
+
+    def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
+        return hidden, linear(hidden[:, 0 if n_logits is None else hidden.shape[1] - n_logits :], self.head)
+
+    def layer(self, x: Tensor, w: Layer, turns: Tensor, mask: Tensor | None, rows: Any) -> Tensor:
+        x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, turns, mask, rows)
+        y = self.norm(x, w["post_attention_layernorm.weight"])
+        y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
+        return x + linear(y, w["mlp.down_proj.weight"])
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight.float(), self.cfg.norm_eps).to(x.dtype)
 
-    def attention(self, x: Tensor, w: dict[str, Tensor], turns: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
-        def project(name: str, x: Tensor) -> Tensor:
-            return linear(x, w[f"self_attn.{name}_proj.weight"], w.get(f"self_attn.{name}_proj.bias"))
+    def heads(self, name: str, x: Tensor, w: Layer) -> Tensor:
+        """The queries, keys or values of x [b, s, d], as [b, heads, s, head size]."""
+        heads = project(name, x, w).unflatten(-1, (-1, self.cfg.head_dim)).transpose(1, 2)
+        return self.norm(heads, w[f"self_attn.{name}_norm.weight"]) if self.cfg.qk_norm and name != "v" else heads
 
-        q, k, v = (project(name, x).unflatten(-1, (-1, self.cfg.head_dim)).transpose(1, 2) for name in "qkv")
-        if self.cfg.qk_norm:
-            q, k = self.norm(q, w["self_attn.q_norm.weight"]), self.norm(k, w["self_attn.k_norm.weight"])
-        keys, values = rows
-        keys[:, :, -x.shape[1] :], values[:, :, -x.shape[1] :] = rotate_halves(k, turns), v
-        heads = F.scaled_dot_product_attention(
-            rotate_halves(q, turns), keys, values, mask, is_causal=mask is None, enable_gqa=True
-        )
-        return project("o", heads.transpose(1, 2).flatten(2))
+    def cache_rows(self, x: Tensor, w: Layer, turns: Tensor) -> Tensor:
+        return torch.stack([rotate_halves(self.heads("k", x, w), turns), self.heads("v", x, w)])
+
+    def attention(self, x: Tensor, w: Layer, turns: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
+        rows[..., -x.shape[1] :, :] = self.cache_rows(x, w, turns)
+        queries = rotate_halves(self.heads("q", x, w), turns)
+        heads = F.scaled_dot_product_attention(queries, rows[0], rows[1], mask, is_causal=mask is None, enable_gqa=True)
+        return project("o", heads.transpose(1, 2).flatten(2), w)

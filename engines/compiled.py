@@ -1,0 +1,124 @@
+"""The model's own forward step, in shapes that never change, under torch.compile.
+
+A CUDA graph replays a whole step with one launch, but only if every tensor keeps its shape. So a
+step here takes 1 token or is padded to BLOCK, reads the whole cache whatever its length, and is
+told its position by a tensor. A mask hides the rows that are not in use. Longer steps, which
+are prompts, run uncompiled.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from console import note
+from devices import require_compiler
+from model import Cache, DeepSeekFlashMini, MoE
+
+BLOCK = 9  # the newest token and eight drafts
+SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
+assert BLOCK <= MoE.FEW_TOKENS  # sorting tokens by expert would need their numbers on the host
+
+
+class FixedCache(Cache):
+    """Puts the new tokens after all of a cache's rows. The cache itself is only read, as a CUDA graph prefers."""
+
+    def __init__(self, rows: Tensor, start: Tensor) -> None:
+        self.rows, self.start = rows, start
+
+    def place(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
+        count, capacity = x.shape[1], self.rows.shape[-2]
+        new, old = torch.arange(count, device=x.device), torch.arange(capacity, device=x.device)
+        mask = torch.cat([(old < self.start).expand(count, -1), new <= new[:, None]], dim=1)
+        self.extended = [F.pad(rows, (0, 0, 0, count)) for rows in self.rows]
+        return turns[(self.start + new).clamp(max=len(turns) - 1)], mask, self.extended  # padding may overshoot
+
+    def new_rows(self) -> Tensor:
+        return torch.stack([rows[..., self.rows.shape[-2] :, :] for rows in self.extended])
+
+
+def fixed_step(model: Any, depth: int, hidden: Tensor | None, tokens: Tensor, rows: Tensor, start: Tensor) -> Any:
+    """The trunk if `depth` is -1, or else that MTP module. The trunk gives the states after every layer."""
+    cache = FixedCache(rows, start)
+    if depth >= 0:
+        return *model.mtp_forward(hidden, tokens, cache, depth), cache.new_rows()
+    states, logits = model.forward_trunk(tokens, cache, taps=tuple(range(model.cfg.n_layers + 1)))
+    last = states[:, :, -1]
+    final = model.norm(last) if isinstance(model, DeepSeekFlashMini) else model.norm(last, model.final_norm)
+    return torch.cat([states, final[:, :, None]], dim=2), logits, cache.new_rows()
+
+
+class Compiled:
+    engine = "compiled"
+    backend: Any = "inductor"
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        if self.backend == "inductor" and device.type != "mps":
+            require_compiler("--engine compiled")
+        self.model, self.cfg, self.with_logits = model, model.cfg, model.with_logits
+        mode = (
+            "reduce-overhead" if device.type == "cuda" and self.backend == "inductor" else None
+        )  # which means CUDA graphs
+        self.step: Callable[..., Any] = torch.compile(
+            fixed_step, fullgraph=True, dynamic=False, backend=self.backend, mode=mode
+        )
+        self.prepared: set[tuple[int, int, int]] = set()
+
+    def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
+        size = min(self.cfg.max_seq_len, max(SMALLEST_CACHE, 1 << (capacity - 1).bit_length()))
+        with torch.inference_mode():  # a tensor made outside it would count as another kind, and compile again
+            cache = self.model.new_cache(size, mtp=True) if mtp else self.model.new_cache(size)
+            cache.rows.zero_()  # a masked row still must not be NaN
+        torch._dynamo.mark_static_address(cache.rows, guard=False)  # so that a CUDA graph does not copy it
+        return cache
+
+    def prepare(self, capacity: int, most_tokens: int, mtp: bool = False) -> None:
+        """Compile now what a request will need, so that it is not counted as decoding."""
+        with torch.inference_mode():
+            for depth in range(-1, self.cfg.n_mtp * mtp):
+                cache = self.new_cache(capacity, mtp=depth >= 0)
+                for count in (1, 2)[:most_tokens]:
+                    if (key := (depth, count, cache.rows.shape[-2])) not in self.prepared:
+                        if not self.prepared:
+                            note("compiling the model's steps, which takes minutes the first time")
+                        self.prepared.add(key)
+                        tokens, cache.length = cache.rows.new_zeros(1, count, dtype=torch.long), 0
+                        self.run(depth, cache.rows.new_zeros(1, count, self.cfg.dim), tokens, cache, 1)
+
+    def forward_trunk(
+        self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, Tensor]:
+        if tokens.shape[1] > BLOCK:
+            return self.model.forward_trunk(tokens, cache, n_logits, taps)
+        states, logits = self.run(-1, None, tokens, cache, n_logits)
+        return torch.stack([states[:, :, tap] for tap in taps], dim=2) if taps else states[:, :, -1], logits
+
+    def mtp_forward(
+        self, hidden: Tensor, next_tokens: Tensor, cache: Cache, depth: int = 0, n_logits: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if next_tokens.shape[1] > BLOCK:
+            return self.model.mtp_forward(hidden, next_tokens, cache, depth, n_logits)
+        return self.run(depth, hidden, next_tokens, cache, n_logits)
+
+    @torch.inference_mode()
+    def run(
+        self, depth: int, hidden: Tensor | None, tokens: Tensor, cache: Cache, n_logits: int | None
+    ) -> tuple[Tensor, Tensor]:
+        count = tokens.shape[1]
+
+        def padded(new: Tensor) -> Tensor:
+            whole = new.new_zeros(len(new), 1 if count == 1 else BLOCK, *new.shape[2:])
+            whole[:, :count] = new
+            return whole
+
+        start, hidden = cache.claim(count), padded(hidden) if depth >= 0 and hidden is not None else None
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch._dynamo.config.patch(recompile_limit=256):  # each model, module, step size and cache size is one
+            states, logits, new_rows = self.step(
+                self.model, depth, hidden, padded(tokens), cache.rows, tokens.new_full((), start)
+            )
+        cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]
+        # The next replay of a CUDA graph writes over what this one returned.
+        return states[:, :count].clone(), logits[:, 0 if n_logits is None else count - n_logits : count].clone()

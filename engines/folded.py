@@ -1,0 +1,129 @@
+"""model.py's layer for a few tokens on a CPU, in a third of the operators.
+
+A small model's step waits for Python to call operators. So whatever does not depend on the tokens is
+multiplied out beforehand: norm gains into the next matrix, U_K into the queries' matrix, U_V into
+the output's, and all the experts side by side into one wide MLP. The cache is model.py's, and prompts,
+batches and training still go through model.py.
+"""
+
+from copy import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, einsum, nn
+
+from model import LATENT_EPS, Block, Cache, DeepSeekFlashMini, MoE
+
+MOST_WEIGHTS = 64e6  # a larger model waits for memory, and a second copy of its weights would be felt
+
+
+def can_fold(model: DeepSeekFlashMini) -> bool:
+    weight, small = model.embed.weight, sum(w.numel() for w in model.parameters()) <= MOST_WEIGHTS
+    paired = model.cfg.kv_rank % 2 == 0  # so that a cache row can be read as complex numbers
+    return type(model) is DeepSeekFlashMini and weight.is_cpu and weight.dtype == torch.float32 and small and paired
+
+
+def view_as(kind: type, module: nn.Module) -> Any:
+    """The same parameters and parts under another class. Replacing a part of the view leaves the original alone."""
+    view = copy(module)
+    view.__class__, view._modules = kind, dict(module._modules)
+    return view
+
+
+def unit(x: Tensor, floor: Tensor) -> Tensor:
+    """RMSNorm without its gain, over √size. `floor` is √(size eps)."""
+    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(floor)
+
+
+class FoldedBlock(Block):
+    @torch.no_grad()
+    def fold(self) -> None:
+        """Matrices are kept as [inputs, outputs], by which one row multiplies fastest."""
+        attn: Any = self.attn
+        mlp = self.mlp
+
+        def gain(norm: Any) -> Tensor:
+            return norm.weight * len(norm.weight) ** 0.5
+
+        def floor(norm: Any) -> Tensor:
+            return torch.tensor(len(norm.weight) * getattr(norm, "eps", LATENT_EPS)).sqrt()
+
+        u_k, u_v = attn.kv_up.weight.unflatten(0, (attn.h, -1)).split([attn.n, attn.v], dim=1)
+        q_n, q_r = attn.q_up.weight.unflatten(0, (attn.h, -1)).split([attn.n, attn.r], dim=1)
+        queries = torch.cat([einsum("hnq,hnc->hcq", q_n, u_k), q_r], dim=1).flatten(0, 1) * attn.scale
+        self.ranked = not isinstance(attn.q_down, nn.Identity)
+        self.q_down = (attn.q_down.weight * gain(self.attn_norm)).T.contiguous() if self.ranked else torch.empty(0)
+        self.q_up = (queries * gain(attn.q_norm if self.ranked else self.attn_norm)).T.contiguous()
+        self.kv_down, self.kv_gain = (attn.kv_down.weight * gain(self.attn_norm)).T.contiguous(), gain(attn.kv_norm)
+        self.out = einsum("dhv,hvc->hcd", attn.out.weight.unflatten(1, (attn.h, -1)), u_v).flatten(0, 1).contiguous()
+
+        parts = [mlp.experts, mlp.shared] if isinstance(mlp, MoE) else [mlp]
+        gates_then_ups = [getattr(part, name).flatten(0, -2) for name in ("gate", "up") for part in parts]
+        self.gate_up_rows, self.mlp_gain = torch.cat(gates_then_ups), gain(self.mlp_norm)
+        self.gate_up = self.gate_up_rows.T.contiguous()
+        self.down = torch.cat([part.down.mT.flatten(0, -2) for part in parts])
+        # The shared experts follow the routed ones, with a share that is always 1.
+        self.route = mlp.router.forward if isinstance(mlp, MoE) else None
+        if isinstance(mlp, MoE):
+            self.shares = torch.ones(MoE.FEW_TOKENS, len(self.down) // mlp.experts.gate.shape[1])
+            self.shares[:, : len(mlp.experts.gate)] = 0
+        self.sizes = attn.h, attn.c
+        self.floors = floor(self.attn_norm), floor(attn.q_norm if self.ranked else attn.kv_norm), floor(attn.kv_norm)
+
+    def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
+        b, s, _ = x.shape
+        if rows is None or b > 1 or s > MoE.FEW_TOKENS or (mask is None and s > 1) or torch.is_grad_enabled():
+            return super().forward(x, turns, mask, rows)
+        (h, c), (floor, q_floor, kv_floor), x, rows = self.sizes, self.floors, x[0], rows[0]
+        y, turn = unit(x, floor), torch.view_as_complex(turns)  # to rotate a pair is to multiply complex numbers
+
+        new_rows = torch.mm(y, self.kv_down, out=rows[-s:])
+        latent = new_rows[:, :c]
+        torch.mul(unit(latent, kv_floor), self.kv_gain, out=latent)
+        new_rows[:, c:].view(torch.complex64).mul_(turn)
+        queries = (unit(y.mm(self.q_down), q_floor) if self.ranked else y).mm(self.q_up).view(s, h, -1)
+        queries[..., c:].view(torch.complex64).mul_(turn[:, None])
+
+        scores = queries.view(s * h, -1).mm(rows.T)
+        if s > 1 and mask is not None:
+            scores.view(s, h, -1).add_(mask[:, None])
+        x = x.addmm(scores.softmax(-1).mm(rows[:, :c]).view(s, -1), self.out)
+
+        y = unit(x, floor).mul_(self.mlp_gain)
+        # For a verify block, torch is over twice as fast with the wide matrix on the left.
+        gates, hidden = (y.mm(self.gate_up) if s < 3 else self.gate_up_rows.mm(y.T).T).chunk(2, dim=-1)
+        hidden = F.silu(gates).mul_(hidden)
+        if self.route:
+            shares = self.shares[:s].scatter(1, *self.route(y))
+            hidden.view(*shares.shape, -1).mul_(shares[..., None])
+        return x.addmm(hidden, self.down)[None]
+
+
+class Folded(DeepSeekFlashMini):
+    """A view of a model that shares its parameters, and folds them again when they have changed."""
+
+    folded_from: list[tuple[int, int]]
+
+    @classmethod
+    def view_of(cls, model: DeepSeekFlashMini) -> "Folded":
+        view = view_as(cls, model)
+        view.blocks = nn.ModuleList(view_as(FoldedBlock, block) for block in model.blocks)
+        view.mtp = nn.ModuleList(view_as(type(module), module) for module in model.mtp)
+        for module in view.mtp:
+            module.block = view_as(FoldedBlock, module.block)
+        view.folded_from = []
+        view.refold()
+        return view
+
+    def refold(self) -> None:
+        state = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in self.parameters()]
+        if state != self.folded_from:
+            self.folded_from = state
+            for module in self.modules():
+                if isinstance(module, FoldedBlock):
+                    module.fold()
+
+    def new_cache(self, capacity: int, batch: int = 1, mtp: bool = False) -> Cache:
+        self.refold()
+        return super().new_cache(capacity, batch, mtp)

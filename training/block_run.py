@@ -1,0 +1,79 @@
+"""Training a block drafter from zoo/: its loss, and what its run saves."""
+
+import shlex
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dataio import checkpoint, drafter_file
+from dataio.tokens import valid_batches
+from training.run import Run
+from zoo.blocks import BlockNetwork
+
+VALID_WINDOWS = 8
+
+
+class BlockLoss(nn.Module):
+    """Blocks at random anchors, each slot against the target's whole distribution for its token."""
+
+    def __init__(self, network: BlockNetwork) -> None:
+        super().__init__()
+        self.network, self.head = network, network.target.head.float()
+        # A later slot counts for less, as it matters only if all before it stand.
+        size = network.cfg.block_size
+        weights = torch.exp(-torch.arange(size - 1, device=self.head.device) / (1 + 3 * size / 8))
+        self.weights = weights / weights.sum()
+
+    @torch.compiler.disable
+    def choose_anchors(self, tokens: Tensor) -> Tensor:
+        """Seeded by the text itself, so that a resumed run chooses as the first would have."""
+        cfg, rng = self.network.cfg, torch.Generator().manual_seed(int(tokens.sum()))
+        return torch.randperm(tokens.shape[1] - cfg.block_size + 2, generator=rng)[: cfg.anchors].to(tokens.device)
+
+    def pairs(self, tokens: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """The target's probabilities and the drafter's logits, both [b, anchors, drafts, vocabulary]."""
+        network = self.network
+        before = anchors[:, None] + torch.arange(network.cfg.block_size - 1, device=anchors.device)  # each draft
+        with torch.no_grad():
+            states, logits = network.target.model.forward_trunk(tokens, taps=network.taps)
+            p = logits.float().softmax(-1)[:, before]
+        slots = network(tokens[:, anchors], anchors, network.context_rows(states))
+        return p, F.linear(network.given(slots, tokens[:, before]), self.head).float()
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        p, logits = self.pairs(windows[:, :-1], self.choose_anchors(windows[:, :-1]))
+        log_q = logits.log_softmax(-1)
+        cross_entropy = -torch.linalg.vecdot(p, log_q).mean((0, 1)) @ self.weights
+        # Half of |p - q|₁ is the very chance of a rejection, but alone it is slow to raise a small q.
+        distance = (p - log_q.exp()).abs().sum(-1).mean((0, 1)) @ self.weights
+        return 0.3 * cross_entropy + 0.7 * distance, cross_entropy
+
+    @torch.no_grad()
+    def validate(self, run: Run) -> dict[str, Any]:
+        """Σ min(p, q) for each draft in a block, and the share of drafts that would be rejected."""
+        cfg, overlaps = self.network.cfg, []
+        for windows in valid_batches(run.data.valid[: VALID_WINDOWS * cfg.max_seq_len + 1], cfg.max_seq_len, 1):
+            if windows.shape[1] >= cfg.block_size:
+                tokens = windows[:, :-1].to(run.team.device)
+                p, logits = self.pairs(tokens, self.choose_anchors(tokens))
+                overlaps.append(torch.minimum(p, logits.softmax(-1)).sum(-1)[0])
+        accept = torch.cat(overlaps).mean(0)
+        rejected = 1 - (accept @ self.weights).item()
+        return {"val_reject": rejected} | {f"accept_{k + 1}": value for k, value in enumerate(accept.tolist())}
+
+
+class BlockRun(Run):
+    """Saves the drafter alone, and keeps a file from each evaluation for evaluate.py to compare."""
+
+    def pack(self) -> checkpoint.Checkpoint:
+        return drafter_file.pack(self.model, self.task["target"], self.data.description)
+
+    def record(self, loss: float, report: dict[str, Any] | None, score: str) -> None:
+        if report and self.team.leads:
+            checkpoint.write(self.pack(), self.out / f"step-{self.at.step:06}.pt")
+        super().record(loss, report, score)
+
+    def flags_to_try(self) -> str:
+        return shlex.join(["--ckpt", self.task["target"], "--draft", str(self.out / "best.pt")])
