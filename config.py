@@ -297,7 +297,7 @@ class DrafterConfig(Settings):
     drafter: str = option("mtp", "the kind of drafter", choices=("mtp", "dflash", "lora-inject"))
     block_size: int = option(8, "slots in a block: the newest token and the drafts", min=2, max=16)
     max_seq_len: int = option(512, "the training window, if the model's context holds it", min=4)
-    anchors: int = option(96, "blocks to train on in each window", min=1)
+    anchors: int = option(128, "blocks to train on in each window", min=1)
     draft_layers: int = option(2, "dflash: its layers", min=1, max=16)
     token_bias: bool = option(True, "dflash: let each draft see the one before it, as DSpark does")
     lora_rank: int = option(32, "lora-inject: the rank of the adapters", min=1, max=1024)

@@ -32,7 +32,7 @@ from dataio.drafter_file import fingerprint, new_network
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import valid_batches
-from evaluation.prompt_sets import STORIES, load_questions
+from evaluation.prompt_sets import load_questions
 from generate import Generator
 from model import DeepSeekFlashMini
 from train import fit
@@ -42,6 +42,11 @@ from training.start import anchored, anchored_name, begin, load_text, resumed_ru
 from training.team import Team
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
+# For a model that cannot write from nothing, when --prompts gives it none.
+TOPICS = (
+    "Explain how bread rises.", "Write a short Python function, and say what it does.", "Plan a weekend trip.",
+    "What is 15% of 240? Show the steps.", "Describe a harbour at dawn.", "Write a polite letter to a landlord.",
+)  # fmt: skip
 
 
 def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: int) -> Iterator[Tensor]:
@@ -125,7 +130,7 @@ def write_own_text(
 
 def own_text(model: Any, tokenizer: Tokenizer, options: DistillConfig, seed: int, window: int, team: Team) -> str:
     """A file of the model's writing, named after all that it depends on, so that it is written once."""
-    prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(STORIES[::2])
+    prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(TOPICS)
     if options.prompts:
         require(Path(options.prompts).expanduser().is_file(), f"--prompts {options.prompts} is not a file")
         prompts = [question.turns[0] for question in load_questions(options.prompts, Path())]
@@ -149,6 +154,8 @@ def check_flags(flags: cli.Flags, kind: str) -> None:
         require(False, f"{flag(name)} does nothing for --drafter {kind}; leave it out")
     for name in sorted(flags.values.keys() & {"own_tokens", "prompts"}):
         require("data" not in flags.values, f"give --data or {flag(name)}, not both")
+    for name in sorted(flags.values.keys() & {"text_field", "encoding"}):
+        require("data" in flags.values or "resume" in flags.values, f"{flag(name)} describes --data; give that too")
 
 
 def new_run(flags: cli.Flags, options: DistillConfig, team: Team) -> Run:

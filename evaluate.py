@@ -130,6 +130,10 @@ def changed_at(name: str) -> list[int]:
     return [] if name in DRAFTERS else [checkpoint.locate(split_name(name)[0]).stat().st_mtime_ns]
 
 
+def is_block_drafter(name: str) -> bool:
+    return name not in DRAFTERS and not is_hugging_face(name) and "drafter" in checkpoint.read_any(split_name(name)[0])
+
+
 def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
     """Each drafter to run, with the drafts in its block if it has one."""
 
@@ -152,7 +156,8 @@ def main(argv: list[str] | None = None) -> None:
     length = flags.values.get("draft_length", (cfg.block_size or 5) - 1)
     speculation = {"draft_length": length, "verify": flags.values.get("verify", "rejection")}
     SpecConfig(**speculation)
-    settings, chosen = sampling | speculation, bool(cfg.block_size or "draft_length" in flags.values)
+    settings = sampling | speculation | {"block_size": None if length == "auto" else int(length) + 1}
+    chosen = bool(cfg.block_size or "draft_length" in flags.values)
 
     limit, data_dir, out = (
         20 if cfg.quick else cfg.num_samples,
@@ -163,7 +168,8 @@ def main(argv: list[str] | None = None) -> None:
     models = list(dict.fromkeys(cfg.ckpt or [default_model()]))
     out.mkdir(parents=True, exist_ok=True)
     ages = [changed_at(name) for name in (*models, *cfg.draft)]
-    journal = Journal(out, (models, cfg.draft, cfg.baselines, cfg.chat, load, settings, chosen, benchmarks, ages))
+    identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
+    journal = Journal(out, (*identity, cfg.baselines, chosen) if any(map(is_block_drafter, cfg.draft)) else identity)
 
     subjects, stem = [], fresh_stem(out)
     try:

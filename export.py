@@ -176,7 +176,9 @@ def export(ckpt: str, format: str, out: Path) -> None:
 
 def merge(ckpt: str | None, draft: str, out: Path) -> None:
     require(not out.exists(), f"{out} exists already; remove it or choose another --out")
-    contents = checkpoint.read_any(drafter_file.split_name(draft)[0])
+    path, baseline = drafter_file.split_name(draft)
+    require(not baseline, f"a baseline cannot be merged; give --draft {path}")
+    contents = checkpoint.read_any(path)
     has_adapters = contents.get("drafter", {}).get("drafter") == "lora-inject"
     require(has_adapters, f"{draft} is not a LoRA-Inject drafter, so it has no adapters to merge")
     network = drafter_file.unpack(contents, draft, open_model(ckpt or contents["target"])[0]).for_decoding()

@@ -35,7 +35,7 @@ from decoding.probabilities import probabilities
 from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from devices import pick_device
-from engines import choose_engine, make_ready, start_drafting, start_engine
+from engines import choose_engine, compile_ahead, for_request, start_drafting, start_engine
 from zoo.blocks import BlockNetwork
 
 # ---- Plain decoding ----------------------------------------------------------------------------
@@ -204,17 +204,17 @@ class Generator:
         generator.checkpoint = checkpoint
         return generator
 
-    def drafter(self, name: str | None, capacity: int) -> Drafter:
-        name = str(name or self.default_drafter)
+    def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
+        name, model = str(name or self.default_drafter), model or self.model
         if name in DRAFTERS:
-            quicker = getattr(self.model, "drafters", {})  # an engine may have its own version
-            return quicker.get(name, DRAFTERS[name])(self.model, capacity)
+            quicker = getattr(model, "drafters", {})  # an engine may have its own version
+            return quicker.get(name, DRAFTERS[name])(model, capacity)
         if name not in self.draft_models:
             loaded = open_draft_model(name, self.tokenizer, self.target)
             self.draft_models[name] = start_drafting(loaded, self.engine, self.device, self.attn_impl)
         if isinstance(draft_model := self.draft_models[name], BlockNetwork):
-            return BlockDrafter(draft_model, self.model, capacity)
-        return ModelDrafter(draft_model, capacity)
+            return BlockDrafter(draft_model, model, capacity)
+        return ModelDrafter(for_request(draft_model, self.attn_impl), capacity)
 
     def stream(
         self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False, **options: Any
@@ -226,20 +226,21 @@ class Generator:
         history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer, self.model)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
-        drafter = self.drafter(spec.draft, history.capacity) if speculative else None
-        make_ready(self.model, self.attn_impl, history.capacity, drafter)
+        model = for_request(self.model, self.attn_impl)
+        drafter = self.drafter(spec.draft, history.capacity, model) if speculative else None
+        compile_ahead(model, history.capacity, drafter)
         if drafter is None:
-            completion.tokens = plain_tokens(self.model, history, SharedNoise(cfg.seed, sample))
+            completion.tokens = plain_tokens(model, history, SharedNoise(cfg.seed, sample))
             return completion
 
         if verify == "topp" and sample == 0:
             note("warning: --verify topp is lossy; its output does not follow the model's distribution")
         rng = (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
-        pace = choose_pace(spec.draft_length, self.model, drafter)
+        pace = choose_pace(spec.draft_length, model, drafter)
         watchers: list[Callable[[Round], None]] = [completion.count]
         if trace:
             watchers.append(Trace(self.tokenizer, verify))
-        completion.tokens = speculative_tokens(self.model, history, rng, drafter, RULES[verify], pace, watchers)
+        completion.tokens = speculative_tokens(model, history, rng, drafter, RULES[verify], pace, watchers)
         return completion
 
     def generate(

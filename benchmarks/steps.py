@@ -18,6 +18,7 @@ from decoding.history import History
 from decoding.interfaces import as_batch, on_host, step
 from decoding.pace import step_cost
 from decoding.probabilities import probabilities
+from engines import for_request
 from generate import Generator
 
 CONTEXT = 96
@@ -32,7 +33,7 @@ def weight_width(generator: Generator) -> int:
 
 @torch.inference_mode()
 def report(generator: Generator, width: int | None = None) -> None:
-    model, cfg = generator.model, generator.model.cfg
+    model, cfg = for_request(generator.model, generator.attn_impl), generator.model.cfg
     # Real text, so that tokens go to different experts as they do in use.
     tokens = generator.tokenizer.encode("Once upon a time, a little girl found a red ball in the park. " * 40)
     cache, history = model.new_cache(512), History(tokens, 512, SampleConfig(), generator.tokenizer, model)

@@ -26,7 +26,7 @@ def split_name(name: str) -> tuple[str, str]:
     """What --draft names, as a path and the baseline after its colon, if any."""
     path, _, baseline = name.rpartition(":")
     path, baseline = (path, baseline) if baseline in BASELINES else (name, "")
-    return str(BUNDLED) if path == "dflash" else path, baseline
+    return str(BUNDLED) if path == "dflash" and not Path(path).exists() else path, baseline
 
 
 def fingerprint(model: Any) -> str:

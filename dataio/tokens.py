@@ -117,7 +117,9 @@ def suitable_vocab(n_bytes: int) -> int:
 def write_tokens(pieces: Iterator[str | None], tokenizer: Tokenizer, path: Path) -> int:
     """Documents with the end-of-text token before, between and after them. Returns the text's bytes."""
     n_bytes = 0
-    between = list(dict.fromkeys([tokenizer.eos_id, *tokenizer.encode("", bos=True)]))  # a start token may be another
+    require(tokenizer.eos_ids, "this model names no end token to put between documents; use another")
+    end = min(tokenizer.eos_ids) if tokenizer.eos_id is None else tokenizer.eos_id
+    between = list(dict.fromkeys([end, *tokenizer.encode("", bos=True)]))  # a start token may be another
     with replacing(path) as partial, open(partial, "wb") as file:
         with progress_bar(desc=f"tokenising {path.stem}", unit="B", unit_scale=True, delay=2) as bar:
             while batch := list(islice(pieces, 512)):
@@ -128,7 +130,7 @@ def write_tokens(pieces: Iterator[str | None], tokenizer: Tokenizer, path: Path)
                 size = sum(len(text.encode()) for text in texts)
                 n_bytes += size
                 bar.update(size)
-        np.array([tokenizer.eos_id], token_type(tokenizer)).tofile(file)
+        np.array([end], token_type(tokenizer)).tofile(file)
     return n_bytes
 
 

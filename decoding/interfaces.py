@@ -72,7 +72,7 @@ def step(
     model: Model, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
 ) -> tuple[Tensor, np.ndarray]:
     """One forward step for one sequence: its states [1, s, d], and the last logits [n_logits, vocab]."""
-    if direct := getattr(model, "step", None):  # an engine may have its own
+    if direct := getattr(model, "direct_step", None):  # an engine may have its own
         return direct(tokens, cache, n_logits, taps)
     wanted = {"taps": taps} if taps else {}  # a model without taps still serves the other drafters
     hidden, logits = model.forward_trunk(as_batch(tokens, cache), cache, n_logits, **wanted)

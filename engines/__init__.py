@@ -12,7 +12,7 @@ import torch
 
 from config import LoadConfig, UserError, require
 from console import install_line, need, note
-from engines.folded import Folded, can_fold
+from engines.folded import folded
 from model import DeepSeekFlashMini
 from zoo.blocks import BlockNetwork
 
@@ -62,7 +62,7 @@ def start_engine(
         from engines.compiled import Compiled
 
         return Compiled(model, device)
-    return Folded.view_of(model) if ours and attn is None and can_fold(model) else model
+    return model
 
 
 def start_drafting(drafter: Any, engine: str, device: torch.device, attn: str | None = None) -> Any:
@@ -73,11 +73,16 @@ def start_drafting(drafter: Any, engine: str, device: torch.device, attn: str | 
     return start_engine(drafter, engine, device, attn, "int8" if large and engine == "fused" else None)
 
 
-def make_ready(model: Any, attn: str | None, capacity: int, drafter: Any = None) -> None:
-    """Before each request, and before its clock starts."""
+def for_request(model: Any, attn: str | None) -> Any:
+    """What decodes the next request. Since the last, the model may have been trained or lent to another Generator."""
+    if isinstance(weights := getattr(model, "model", model), DeepSeekFlashMini):
+        weights.set_attn_impl(attn or "absorb")
+    return folded(model) if isinstance(model, DeepSeekFlashMini) and attn is None else model
+
+
+def compile_ahead(model: Any, capacity: int, drafter: Any) -> None:
+    """Before a request's clock starts."""
     draft_model = getattr(drafter, "model", None)  # the model itself, if its MTP head drafts
     for each in (model, draft_model):
-        if isinstance(weights := getattr(each, "model", each), DeepSeekFlashMini):
-            weights.set_attn_impl(attn or "absorb")  # another Generator may share it
-        if each is not None and hasattr(each, "prepare"):
-            each.prepare(capacity, 1 if drafter is None else 2, mtp=draft_model is model)
+        if each is not None and getattr(each, "engine", None) == "compiled":
+            each.prepare(capacity, blocks=drafter is not None, mtp=draft_model is model)

@@ -6,7 +6,9 @@ told its position by a tensor. A mask hides the rows that are not in use. Longer
 are prompts, run uncompiled.
 """
 
-from collections.abc import Callable
+import weakref
+from collections import defaultdict
+from itertools import product
 from typing import Any
 
 import torch
@@ -61,31 +63,40 @@ class Compiled:
         mode = (
             "reduce-overhead" if device.type == "cuda" and self.backend == "inductor" else None
         )  # which means CUDA graphs
-        self.step: Callable[..., Any] = torch.compile(
-            fixed_step, fullgraph=True, dynamic=False, backend=self.backend, mode=mode
-        )
+        self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend, mode=mode)
         self.prepared: set[tuple[int, int, int]] = set()
+        self.spare: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
+        for weight in getattr(model, "weights", {}).values():  # those of a module are known to stay put
+            torch._dynamo.mark_static_address(weight, guard=False)
 
+    def cache_size(self, capacity: int) -> int:
+        return min(self.cfg.max_seq_len, max(SMALLEST_CACHE, 1 << (capacity - 1).bit_length()))
+
+    @torch.inference_mode()  # a tensor made outside it would count as another kind, and compile again
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
-        size = min(self.cfg.max_seq_len, max(SMALLEST_CACHE, 1 << (capacity - 1).bit_length()))
-        with torch.inference_mode():  # a tensor made outside it would count as another kind, and compile again
-            cache = self.model.new_cache(size, mtp=True) if mtp else self.model.new_cache(size)
-            cache.rows.zero_()  # a masked row still must not be NaN
-        torch._dynamo.mark_static_address(cache.rows, guard=False)  # so that a CUDA graph does not copy it
+        """A CUDA graph is recorded for fixed addresses, so a finished request's rows serve the next."""
+        size = self.cache_size(capacity)
+        if not (spare := self.spare[size, mtp]):
+            spare.append((self.model.new_cache(size, mtp=True) if mtp else self.model.new_cache(size)).rows)
+            torch._dynamo.mark_static_address(spare[0], guard=False)
+        cache = Cache(spare.pop().zero_())  # a masked row still must not be NaN
+        weakref.finalize(cache, spare.append, cache.rows)
         return cache
 
-    def prepare(self, capacity: int, most_tokens: int, mtp: bool = False) -> None:
+    @torch.inference_mode()
+    def prepare(self, capacity: int, blocks: bool, mtp: bool) -> None:
         """Compile now what a request will need, so that it is not counted as decoding."""
-        with torch.inference_mode():
-            for depth in range(-1, self.cfg.n_mtp * mtp):
+        for depth, count in product(range(-1, self.cfg.n_mtp * mtp), range(1, 2 + blocks)):
+            if (key := (depth, count, self.cache_size(capacity))) not in self.prepared:
+                if not self.prepared:
+                    note("compiling the model's steps, which takes minutes the first time")
+                self.prepared.add(key)
                 cache = self.new_cache(capacity, mtp=depth >= 0)
-                for count in (1, 2)[:most_tokens]:
-                    if (key := (depth, count, cache.rows.shape[-2])) not in self.prepared:
-                        if not self.prepared:
-                            note("compiling the model's steps, which takes minutes the first time")
-                        self.prepared.add(key)
-                        tokens, cache.length = cache.rows.new_zeros(1, count, dtype=torch.long), 0
-                        self.run(depth, cache.rows.new_zeros(1, count, self.cfg.dim), tokens, cache, 1)
+                tokens = cache.rows.new_zeros(1, count, dtype=torch.long)
+                for _ in range(3):  # a CUDA graph is recorded only after a first run
+                    cache.length = 0
+                    self.run(depth, cache.rows.new_zeros(1, count, self.cfg.dim), tokens, cache, 1)
+                del cache  # which frees its rows for the next
 
     def forward_trunk(
         self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
@@ -116,7 +127,7 @@ class Compiled:
         start, hidden = cache.claim(count), padded(hidden) if depth >= 0 and hidden is not None else None
         torch.compiler.cudagraph_mark_step_begin()
         with torch._dynamo.config.patch(recompile_limit=256):  # each model, module, step size and cache size is one
-            states, logits, new_rows = self.step(
+            states, logits, new_rows = self.graphs(
                 self.model, depth, hidden, padded(tokens), cache.rows, tokens.new_full((), start)
             )
         cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]

@@ -8,20 +8,28 @@ batches and training still go through model.py.
 
 from copy import copy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, einsum, nn
 
-from model import LATENT_EPS, Block, Cache, DeepSeekFlashMini, MoE
+from model import MLA, MLP, MTP, Block, DeepSeekFlashMini, Linear, MoE, RMSNorm, Router
 
 MOST_WEIGHTS = 64e6  # a larger model waits for memory, and a second copy of its weights would be felt
+PARTS = {DeepSeekFlashMini, Block, MLA, MLP, MoE, Router, MTP, RMSNorm, Linear, nn.ModuleList, nn.Identity}
+VIEWS: WeakKeyDictionary[DeepSeekFlashMini, tuple[object, DeepSeekFlashMini]] = WeakKeyDictionary()
 
 
 def can_fold(model: DeepSeekFlashMini) -> bool:
+    """Not if someone has hooked into the model or changed a part of it, as folding would pass that by."""
     weight, small = model.embed.weight, sum(w.numel() for w in model.parameters()) <= MOST_WEIGHTS
     paired = model.cfg.kv_rank % 2 == 0  # so that a cache row can be read as complex numbers
-    return type(model) is DeepSeekFlashMini and weight.is_cpu and weight.dtype == torch.float32 and small and paired
+    untouched = all(
+        type(part) in PARTS and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        for part in model.modules()
+    )
+    return weight.is_cpu and weight.dtype == torch.float32 and small and paired and untouched
 
 
 def view_as(kind: type, module: nn.Module) -> Any:
@@ -38,7 +46,7 @@ def unit(x: Tensor, floor: Tensor) -> Tensor:
 
 class FoldedBlock(Block):
     @torch.no_grad()
-    def fold(self) -> None:
+    def fold(self) -> "FoldedBlock":
         """Matrices are kept as [inputs, outputs], by which one row multiplies fastest."""
         attn: Any = self.attn
         mlp = self.mlp
@@ -47,7 +55,7 @@ class FoldedBlock(Block):
             return norm.weight * len(norm.weight) ** 0.5
 
         def floor(norm: Any) -> Tensor:
-            return torch.tensor(len(norm.weight) * getattr(norm, "eps", LATENT_EPS)).sqrt()
+            return torch.tensor(len(norm.weight) * norm.eps).sqrt()
 
         u_k, u_v = attn.kv_up.weight.unflatten(0, (attn.h, -1)).split([attn.n, attn.v], dim=1)
         q_n, q_r = attn.q_up.weight.unflatten(0, (attn.h, -1)).split([attn.n, attn.r], dim=1)
@@ -70,6 +78,7 @@ class FoldedBlock(Block):
             self.shares[:, : len(mlp.experts.gate)] = 0
         self.sizes = attn.h, attn.c
         self.floors = floor(self.attn_norm), floor(attn.q_norm if self.ranked else attn.kv_norm), floor(attn.kv_norm)
+        return self
 
     def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
         b, s, _ = x.shape
@@ -100,30 +109,17 @@ class FoldedBlock(Block):
         return x.addmm(hidden, self.down)[None]
 
 
-class Folded(DeepSeekFlashMini):
-    """A view of a model that shares its parameters, and folds them again when they have changed."""
-
-    folded_from: list[tuple[int, int]]
-
-    @classmethod
-    def view_of(cls, model: DeepSeekFlashMini) -> "Folded":
-        view = view_as(cls, model)
-        view.blocks = nn.ModuleList(view_as(FoldedBlock, block) for block in model.blocks)
-        view.mtp = nn.ModuleList(view_as(type(module), module) for module in model.mtp)
+def folded(model: DeepSeekFlashMini) -> DeepSeekFlashMini:
+    """A view of the model with folded layers. It is made again once the weights change, as in training."""
+    if not can_fold(model):
+        return model
+    with torch.no_grad():
+        state = [(weight.data_ptr(), weight.sum().item()) for weight in model.parameters()]
+    if model not in VIEWS or VIEWS[model][0] != state:
+        view = view_as(DeepSeekFlashMini, model)
+        view.blocks = nn.ModuleList(view_as(FoldedBlock, block).fold() for block in model.blocks)
+        view.mtp = nn.ModuleList(view_as(MTP, module) for module in model.mtp)
         for module in view.mtp:
-            module.block = view_as(FoldedBlock, module.block)
-        view.folded_from = []
-        view.refold()
-        return view
-
-    def refold(self) -> None:
-        state = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in self.parameters()]
-        if state != self.folded_from:
-            self.folded_from = state
-            for module in self.modules():
-                if isinstance(module, FoldedBlock):
-                    module.fold()
-
-    def new_cache(self, capacity: int, batch: int = 1, mtp: bool = False) -> Cache:
-        self.refold()
-        return super().new_cache(capacity, batch, mtp)
+            module.block = view_as(FoldedBlock, module.block).fold()
+        VIEWS[model] = state, view
+    return VIEWS[model][1]

@@ -285,7 +285,9 @@ class FusedDeepSeek(Fused):
         require(capacity <= cfg.max_seq_len, f"{capacity} tokens do not fit a context of {cfg.max_seq_len}")
         return Cache(torch.empty(1 if mtp else cfg.n_layers, 1, capacity, cfg.kv_rank + cfg.rope_dim))
 
-    def step(self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()) -> tuple[Tensor, Array]:
+    def direct_step(
+        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, Array]:
         """As `decoding.interfaces.step`, with no detour through tensors."""
         states, logits = self.run(np.array([tokens], np.int64), self.no_hidden, -1, cache, n_logits, taps)
         return torch.from_numpy(states), logits[0]

@@ -1,13 +1,20 @@
 """Turn a trained checkpoint into the bundled one: bfloat16 weights, and no optimiser state.
 
 python -m pretrained.bundle checkpoints/distilled
+python -m pretrained.bundle checkpoints/dflash     # trained with --ckpt bundled
 """
 
 import sys
 
-from dataio import checkpoint
+from dataio import checkpoint, drafter_file
 
 if __name__ == "__main__":
-    model, tokenizer = checkpoint.unpack(checkpoint.read(sys.argv[1]), sys.argv[1])
-    trained_on = "TinyStories and Chinese prose of the 1920s to 40s"
-    checkpoint.write(checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", trained_on), checkpoint.BUNDLED)
+    source = sys.argv[1]
+    contents = checkpoint.read_any(source)
+    if "drafter" in contents:
+        network = drafter_file.unpack(contents, source, checkpoint.unpack(checkpoint.read("bundled"), "bundled")[0])
+        checkpoint.write(drafter_file.pack(network.bfloat16(), "bundled", "its target's writing"), drafter_file.BUNDLED)
+    else:
+        model, tokenizer = checkpoint.unpack(contents, source)
+        trained_on = "TinyStories and Chinese prose of the 1920s to 40s"
+        checkpoint.write(checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", trained_on), checkpoint.BUNDLED)

@@ -8,9 +8,9 @@ from helpers import ODD, SHAPES, block_network, complete, generator_for, random_
 from torch._dynamo.testing import CompileCounter
 
 from config import UserError
-from engines import start_engine
+from engines import for_request, start_engine
 from engines.compiled import Compiled
-from engines.folded import Folded
+from engines.folded import FoldedBlock
 
 TOKENS = toy_tokenizer(*"abcdefg")
 PARTS = [1, 11, 1, 2, 3, 9, 17, 1, 3]  # 48 in all, which fills the context
@@ -45,20 +45,20 @@ def test_a_tap_is_the_state_after_that_many_layers():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_folded_logits_equal_the_models(shape):
     model = random_model(SHAPES[shape], kv_rank=22)
-    engine = start_engine(model, "torch", torch.device("cpu"))
-    assert isinstance(engine, Folded) and engine.state_dict().keys() == model.state_dict().keys()
-    check_against(model, engine, "cpu")
-    model.blocks[1].attn.out.weight.mul_(-1)  # as further training would
-    check_against(model, engine, "cpu")
+    view = for_request(model, None)
+    assert isinstance(view.blocks[0], FoldedBlock) and for_request(model, None) is view
+    check_against(model, view, "cpu")
+    model.blocks[1].attn.out.weight.data.mul_(-1)  # as further training would
+    check_against(model, for_request(model, None), "cpu")
 
 
-def test_the_model_itself_runs_when_a_path_is_named_or_folding_cannot_work():
-    for model, attn in [
-        (random_model(ODD), "absorb"),
-        (random_model(ODD, kv_rank=21), None),
-        (random_model(ODD).double(), None),
-    ]:
-        assert start_engine(model, "torch", torch.device("cpu"), attn) is model
+def test_the_model_itself_runs_when_a_path_is_named_or_folding_would_not_do():
+    hooked = random_model(ODD)
+    hooked.blocks[1].mlp.router.register_forward_hook(lambda *_: None)
+    for model in (hooked, random_model(ODD, kv_rank=21), random_model(ODD).double()):
+        assert for_request(model, None) is model
+    model = random_model(ODD)
+    assert for_request(model, "absorb") is model is generator_for(model, TOKENS).model
 
 
 @pytest.fixture

@@ -45,9 +45,9 @@ class BlockLoss(nn.Module):
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         p, logits = self.pairs(windows[:, :-1], self.choose_anchors(windows[:, :-1]))
         log_q = logits.log_softmax(-1)
-        cross_entropy = -torch.linalg.vecdot(p, log_q).mean((0, 1)) @ self.weights
+        cross_entropy = -((p * log_q).sum(-1).mean((0, 1)) * self.weights).sum()
         # Half of |p - q|₁ is the very chance of a rejection, but alone it is slow to raise a small q.
-        distance = (p - log_q.exp()).abs().sum(-1).mean((0, 1)) @ self.weights
+        distance = ((p - log_q.exp()).abs().sum(-1).mean((0, 1)) * self.weights).sum()
         return 0.3 * cross_entropy + 0.7 * distance, cross_entropy
 
     @torch.no_grad()

@@ -89,7 +89,13 @@ def resumed_run(flags: Flags, options: RunConfig, team: Team, script: str = "tra
     require(state.get("task", {}).get("script") == script, f"{last} is not a run of {script}")
 
     # The length may change and the files may have moved. Other flags may only repeat the run's own.
-    settled = contents.get("config", {}) | contents.get("drafter", {}) | state["train"] | state["task"]
+    settled = (
+        {"drafter": "mtp", "prompts": None}
+        | contents.get("config", {})
+        | contents.get("drafter", {})
+        | state["train"]
+        | state["task"]
+    )
     for name in sorted(flags.values.keys() & settled.keys() - {"steps", "minutes"}):
         require(flags.values[name] == settled[name], f"{flag(name)} cannot change on --resume; it was {settled[name]}")
     cfg = schedule(TrainConfig(**state["train"]), flags)

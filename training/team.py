@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,8 @@ class Team:
                 self.device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
                 torch.cuda.set_device(self.device)
             require(self.device.type != "mps", "torchrun cannot share an MPS device; add --device cpu")
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            patience = timedelta(days=1)  # the others wait while the leader tokenises, or a model writes its text
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=patience)
 
     def share(self, module: nn.Module) -> nn.Module:
         """Make `module`'s backward pass average its gradients over the team."""
