@@ -114,7 +114,9 @@ class ModelConfig(Settings):
 class DataConfig(Settings):
     """The text to train on."""
 
-    data: tuple[str, ...] = option((), "files, folders or globs (default: synthetic stories)", nargs="+")
+    data: tuple[str, ...] = option(
+        (), "files, folders or globs (default: synthetic stories; to distil, the model's own text)", nargs="+"
+    )
     valid: tuple[str, ...] = option((), "validation text (default: the last 10% of --data)", nargs="+")
     text_field: str = option("text", "the field that holds the text in JSON Lines files")
     encoding: str | None = option(None, "such as gbk (default: UTF-8, or UTF-16 with a BOM)")

@@ -15,8 +15,7 @@ The defaults below are for mtp. A block drafter's are --steps 1000 --batch-size 
 """
 
 import hashlib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,27 +25,33 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cli
-from config import BLOCK_DISTILLING, DISTILLING, DataConfig, DistillConfig, DrafterConfig, TrainConfig, flag, require
-from console import progress_bar
+from config import (
+    BLOCK_DISTILLING,
+    DISTILLING,
+    DataConfig,
+    DistillConfig,
+    DrafterConfig,
+    SampleConfig,
+    TrainConfig,
+    flag,
+    require,
+)
 from dataio.drafter_file import fingerprint, new_network
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import Tokenizer
-from dataio.tokens import valid_batches
+from dataio.tokens import thinned, valid_batches
 from evaluation.prompt_sets import load_questions
 from generate import Generator
 from model import DeepSeekFlashMini
 from train import fit
 from training.block_run import BlockLoss, BlockRun
+from training.draft_loss import draft_loss
+from training.own_text import TOPICS, write_own_text
 from training.run import Run
 from training.start import anchored, anchored_name, begin, load_text, resumed_run, schedule
 from training.team import Team
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
-# For a model that cannot write from nothing, when --prompts gives it none.
-TOPICS = (
-    "Explain how bread rises.", "Write a short Python function, and say what it does.", "Plan a weekend trip.",
-    "What is 15% of 240? Show the steps.", "Describe a harbour at dawn.", "Write a polite letter to a landlord.",
-)  # fmt: skip
 
 
 def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: int) -> Iterator[Tensor]:
@@ -71,32 +76,33 @@ def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: in
 
 
 class DraftLoss(nn.Module):
-    """Cross-entropy from the trunk's whole distribution to each draft's."""
+    """How far each draft's distribution is from the trunk's whole one."""
 
     def __init__(self, model: DeepSeekFlashMini, steps: int, cfg: TrainConfig) -> None:
         super().__init__()
         self.model, self.steps, self.cfg = model, steps, cfg
 
-    def pairs(self, tokens: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def pairs(self, tokens: Tensor, temperature: float = 1.0) -> Iterator[tuple[Tensor, Tensor]]:
         """For each step, the trunk's probabilities and the head's logits."""
         with torch.no_grad():
             hidden, logits = self.model.forward_trunk(tokens)
-            p = logits.float().softmax(-1)
+            p = (logits.float() / temperature).softmax(-1)
         for k, draft_logits in enumerate(unrolled(self.model, hidden, tokens, self.steps)):
-            yield p[:, k + 1 : k + 1 + draft_logits.shape[1]], draft_logits.float()
+            yield p[:, k + 1 : k + 1 + draft_logits.shape[1]], draft_logits.float() / temperature
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        losses = [F.cross_entropy(logits.flatten(0, 1), p.flatten(0, 1)) for p, logits in self.pairs(windows[:, :-1])]
+        pairs = self.pairs(windows[:, :-1], SampleConfig.temperature)  # the one that it will most often draft at
+        losses = torch.stack([torch.stack(draft_loss(p, logits)).mean((1, 2)) for p, logits in pairs], dim=1)
         weights = FALLOFF ** torch.arange(self.steps, device=windows.device)
-        loss = torch.stack(losses) @ weights / weights.sum()
+        loss, shown = (losses * weights).sum(1) / weights.sum()
         imbalance = sum(router.imbalance for router in self.model.routers() if router.weight.requires_grad)
-        return loss + self.cfg.balance_weight * imbalance, loss
+        return loss + self.cfg.balance_weight * imbalance, shown
 
     @torch.no_grad()
     def validate(self, run: Run) -> dict[str, Any]:
         """Σ min(p, q) for each draft in a row, and the share of drafts that would be rejected."""
-        overlaps, rows = torch.zeros(self.steps), 0
-        for windows in valid_batches(run.data.valid[:20_000], self.model.cfg.max_seq_len, batch_size=2):
+        overlaps, rows, window = torch.zeros(self.steps), 0, self.model.cfg.max_seq_len
+        for windows in valid_batches(thinned(run.data.valid, 20_000, window), window, batch_size=2):
             if (count := windows.shape[1] - 1 - self.steps) > 0:
                 pairs = self.pairs(windows[:, :-1].to(run.team.device))
                 overlaps += torch.stack([torch.minimum(p, logits.softmax(-1)).sum() for p, logits in pairs]).cpu()
@@ -104,28 +110,6 @@ class DraftLoss(nn.Module):
         accept = (overlaps / rows).tolist()
         later = {f"mtp_accept_{k + 1}": value for k, value in enumerate(accept) if k}
         return {"val_reject": 1 - sum(accept) / self.steps, "mtp_accept": accept[0], **later}
-
-
-def write_own_text(
-    generator: Generator, n_tokens: int, seed: int, path: Path, prompts: Sequence[str] = ("",), limit: int | None = None
-) -> None:
-    """The text that a drafter meets in use is the model's own. After an interruption this carries on."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial, tokenizer = path.with_name(path.name + ".partial"), generator.tokenizer
-    lines = partial.read_bytes().split(b"\n")[:-1] if partial.exists() else []  # a kill may have left half a line
-    written, sample = sum(json.loads(line)["tokens"] for line in lines), len(lines)
-    with open(partial, "ab") as file, progress_bar(desc="writing text", total=n_tokens, initial=written) as bar:
-        file.truncate(sum(map(len, lines)) + len(lines))
-        while written < n_tokens:
-            prompt = prompts[sample % len(prompts)]
-            request = [{"role": "user", "content": prompt}] if prompt and tokenizer.chat_template else prompt
-            meta = generator.stream(request, sample, seed=seed, max_new_tokens=limit or generator.context).finish()
-            asked = meta["prompt_ids"][len(tokenizer.encode("", bos=True)) :]  # with the template's special tokens
-            text = tokenizer.inner.decode(asked, skip_special_tokens=False) + meta["text"]
-            file.write(json.dumps({"text": text, "tokens": meta["tokens"]}).encode() + b"\n")
-            bar.update(min(meta["tokens"], n_tokens - written))
-            written, sample = written + meta["tokens"], sample + 1
-    partial.replace(path)
 
 
 def own_text(model: Any, tokenizer: Tokenizer, options: DistillConfig, seed: int, window: int, team: Team) -> str:

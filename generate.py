@@ -27,7 +27,7 @@ from dataio.prompts import encode_prompt, read_prompt
 from dataio.tokenizer import Tokenizer
 from decoding.completion import Completion
 from decoding.display import Trace, summary
-from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter
+from decoding.drafters import NgramDrafter, drafter_for
 from decoding.history import History
 from decoding.interfaces import Distribution, Drafter, Model, Round, Rule, as_batch, on_host, step
 from decoding.pace import AutoPace, FixedPace, choose_pace, step_cost
@@ -35,8 +35,7 @@ from decoding.probabilities import probabilities
 from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from devices import pick_device
-from engines import choose_engine, compile_ahead, for_request, start_drafting, start_engine
-from zoo.blocks import BlockNetwork
+from engines import choose_engine, compile_ahead, for_request, quickest, start_drafting, start_engine
 
 # ---- Plain decoding ----------------------------------------------------------------------------
 
@@ -188,10 +187,10 @@ class Generator:
         require(tokenizer.vocab_size <= model.cfg.vocab_size, "the tokenizer has more tokens than the model")
         self.tokenizer, self.device, self.attn_impl = tokenizer, pick_device(device), attn_impl
         self.engine = choose_engine(engine, self.device, attn_impl, quantize)
-        self.target = model.to(self.device)  # the weights, and `model` is the engine that runs them
+        self.target = model.to(self.device)  # the model itself; `self.model` is it as the engine runs it
         self.model = start_engine(self.target, self.engine, self.device, attn_impl, quantize)
         self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
-        self.draft_models: dict[str, Model | BlockNetwork] = {}
+        self.draft_models: dict[str, Any] = {}  # those that --draft has named, loaded once
         self.checkpoint: dict[str, Any] = {}
 
     @classmethod
@@ -206,15 +205,12 @@ class Generator:
 
     def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
         name, model = str(name or self.default_drafter), model or self.model
-        if name in DRAFTERS:
-            quicker = getattr(model, "drafters", {})  # an engine may have its own version
-            return quicker.get(name, DRAFTERS[name])(model, capacity)
+        if kind := DRAFTERS.get(name):
+            return quickest(kind, model)(model, capacity)
         if name not in self.draft_models:
             loaded = open_draft_model(name, self.tokenizer, self.target)
             self.draft_models[name] = start_drafting(loaded, self.engine, self.device, self.attn_impl)
-        if isinstance(draft_model := self.draft_models[name], BlockNetwork):
-            return BlockDrafter(draft_model, model, capacity)
-        return ModelDrafter(for_request(draft_model, self.attn_impl), capacity)
+        return drafter_for(for_request(self.draft_models[name], self.attn_impl), model, capacity)
 
     def stream(
         self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False, **options: Any

@@ -213,6 +213,15 @@ def train_batch(tokens: np.ndarray, window: int, seed: int, first: int, count: i
     return torch.from_numpy(np.stack([tokens[start : start + window + 1] for start in starts]).astype(np.int64))
 
 
+def thinned(tokens: np.ndarray, most: int, window: int) -> np.ndarray:
+    """About `most` tokens, in whole windows from all over the text, so that every source has a part."""
+    count = max(1, most // window)
+    if len(tokens) <= count * window + 1:
+        return tokens
+    starts = np.linspace(0, len(tokens) - window - 1, count).astype(int)
+    return np.concatenate([*(tokens[start : start + window] for start in starts), tokens[-1:]])
+
+
 def valid_batches(tokens: np.ndarray, window: int, batch_size: int) -> Iterator[Tensor]:
     """Windows that predict every token but the first exactly once."""
     whole = (len(tokens) - 1) // window

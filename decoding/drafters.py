@@ -86,3 +86,9 @@ class BlockDrafter:
             state = network.given(slot[0], torch.tensor([[history.tokens[-1]]], device=device))
             q = probabilities(on_host(self.target.with_logits(state, 1)[1])[0], history)
             yield rng.choose(q, len(history)), q
+
+
+def drafter_for(loaded: Model | BlockNetwork, target: Model, capacity: int) -> ModelDrafter | BlockDrafter:
+    return (
+        BlockDrafter(loaded, target, capacity) if isinstance(loaded, BlockNetwork) else ModelDrafter(loaded, capacity)
+    )

@@ -80,6 +80,11 @@ def for_request(model: Any, attn: str | None) -> Any:
     return folded(model) if isinstance(model, DeepSeekFlashMini) and attn is None else model
 
 
+def quickest(drafter: Any, model: Any) -> Any:
+    """A kind of drafter, or the engine's own version of it."""
+    return getattr(model, "quicker", {}).get(getattr(drafter, "__name__", None), drafter)
+
+
 def compile_ahead(model: Any, capacity: int, drafter: Any) -> None:
     """Before a request's clock starts."""
     draft_model = getattr(drafter, "model", None)  # the model itself, if its MTP head drafts

@@ -275,7 +275,7 @@ class FusedDeepSeek(Fused):
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
         self.cfg, self.weights = model.cfg, gather_weights(model, int8)
         self.head, self.no_hidden, self.no_taps = self.weights.head, np.empty((1, 0, 0), f32), np.empty(0, np.int64)
-        self.drafters = {"mtp": FusedMTPDrafter} if self.cfg.n_mtp == 1 else {}
+        self.quicker = {"MTPDrafter": FusedMTPDrafter} if self.cfg.n_mtp == 1 else {}
         with warming_up():
             self.held = hold(self.weights)
         self.warm_up()

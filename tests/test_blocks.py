@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     ODD,
+    TableModel,
     block_network,
     byte_tokenizer,
     complete,
@@ -27,6 +28,8 @@ import export
 import train
 from config import UserError
 from dataio import checkpoint, drafter_file
+from dataio.tokens import thinned
+from decoding.interfaces import one_hot
 from generate import Generator
 from training.block_run import BlockLoss
 from zoo.blocks import block_mask
@@ -238,3 +241,15 @@ def test_writing_its_own_text_carries_on_after_an_interruption():
     Path("cut.jsonl.partial").write_bytes(whole[: len(whole) // 2].replace(b'"a', b'"A', 1))
     distill.write_own_text(generator, 200, 0, Path("cut.jsonl"), ["a", "b"])
     assert Path("cut.jsonl").read_bytes() == whole.replace(b'"a', b'"A', 1) != whole
+
+
+def test_its_own_text_covers_the_rarer_ways_to_begin():
+    """Like a second language: 4% of first tokens, which top-p would cut off."""
+    model = TableModel(lambda t: np.log([1e-9, 0.96, 0.04]) if len(t) == 1 else 50 * one_hot(t[-1], 3), 3, context=4)
+    distill.write_own_text(generator_for(model, toy_tokenizer("a", "b")), 400, 0, Path("own.jsonl"))
+    assert {json.loads(line)["text"] for line in Path("own.jsonl").read_text().splitlines()} == {"aaa", "bbb"}
+
+
+def test_validation_windows_come_from_all_over_the_text():
+    assert thinned(np.arange(101), 12, 4).tolist() == [0, 1, 2, 3, 48, 49, 50, 51, 96, 97, 98, 99, 100]
+    assert thinned(np.arange(9), 12, 4).tolist() == [*range(9)]

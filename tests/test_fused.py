@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 from engines import kernels  # noqa: E402
 from engines.fused_deepseek import FusedDeepSeek  # noqa: E402
+from engines.fused_mtp import FusedMTPDrafter  # noqa: E402
 from engines.sampling import fast_filter  # noqa: E402
 
 
@@ -105,6 +106,11 @@ def test_the_fast_filter_equals_the_plain_one():
         np.testing.assert_allclose(fast_filter(scores, cfg), filtered(scores, cfg), rtol=1e-12, atol=1e-300)
     for broken in ([0, np.nan], [np.inf, 0], [-np.inf, -np.inf]):
         assert fast_filter(np.array(broken), SampleConfig()) is None
+
+
+def test_the_engines_own_mtp_drafter_is_the_one_used():
+    generator = generator_for(random_model(SHAPES["odd"]), toy_tokenizer("a"), engine="fused")
+    assert isinstance(generator.drafter("mtp", 8), FusedMTPDrafter)
 
 
 def test_nothing_is_read_or_written_out_of_bounds():

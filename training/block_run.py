@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dataio import checkpoint, drafter_file
-from dataio.tokens import valid_batches
+from dataio.tokens import thinned, valid_batches
+from training.draft_loss import draft_loss
 from training.run import Run
 from zoo.blocks import BlockNetwork
 
-VALID_WINDOWS = 8
+VALID_TOKENS = 4096
 
 
 class BlockLoss(nn.Module):
@@ -43,18 +44,15 @@ class BlockLoss(nn.Module):
         return p, F.linear(network.given(slots, tokens[:, before]), self.head).float()
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        p, logits = self.pairs(windows[:, :-1], self.choose_anchors(windows[:, :-1]))
-        log_q = logits.log_softmax(-1)
-        cross_entropy = -((p * log_q).sum(-1).mean((0, 1)) * self.weights).sum()
-        # Half of |p - q|₁ is the very chance of a rejection, but alone it is slow to raise a small q.
-        distance = ((p - log_q.exp()).abs().sum(-1).mean((0, 1)) * self.weights).sum()
-        return 0.3 * cross_entropy + 0.7 * distance, cross_entropy
+        losses = draft_loss(*self.pairs(windows[:, :-1], self.choose_anchors(windows[:, :-1])))
+        loss, shown = ((rows.mean((0, 1)) * self.weights).sum() for rows in losses)
+        return loss, shown
 
     @torch.no_grad()
     def validate(self, run: Run) -> dict[str, Any]:
         """Σ min(p, q) for each draft in a block, and the share of drafts that would be rejected."""
         cfg, overlaps = self.network.cfg, []
-        for windows in valid_batches(run.data.valid[: VALID_WINDOWS * cfg.max_seq_len + 1], cfg.max_seq_len, 1):
+        for windows in valid_batches(thinned(run.data.valid, VALID_TOKENS, cfg.max_seq_len), cfg.max_seq_len, 1):
             if windows.shape[1] >= cfg.block_size:
                 tokens = windows[:, :-1].to(run.team.device)
                 p, logits = self.pairs(tokens, self.choose_anchors(tokens))
