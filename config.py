@@ -287,6 +287,7 @@ class DistillConfig(RunConfig):
 
     out: str = option("checkpoints/distilled", "folder to work in; for a block drafter, checkpoints/DRAFTER")
     ckpt: str | None = option(None, "the model (default: checkpoints/best.pt, else the bundled one)")
+    init: str | None = option(None, "train this block drafter further, in the shape that it has")
     unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
     own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
     prompts: str | None = option(None, "a .txt or .jsonl file of prompts for it to answer as it writes")

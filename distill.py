@@ -31,12 +31,12 @@ from config import (
     DataConfig,
     DistillConfig,
     DrafterConfig,
-    SampleConfig,
     TrainConfig,
     flag,
     require,
 )
-from dataio.drafter_file import fingerprint, new_network
+from dataio import checkpoint
+from dataio.drafter_file import fingerprint, new_network, split_name, unpack
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import thinned, valid_batches
@@ -45,11 +45,12 @@ from generate import Generator
 from model import DeepSeekFlashMini
 from train import fit
 from training.block_run import BlockLoss, BlockRun
-from training.draft_loss import draft_loss
+from training.draft_loss import TEMPERATURE, draft_loss
 from training.own_text import TOPICS, write_own_text
 from training.run import Run
 from training.start import anchored, anchored_name, begin, load_text, resumed_run, schedule
 from training.team import Team
+from zoo.blocks import BlockNetwork
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
 
@@ -91,7 +92,7 @@ class DraftLoss(nn.Module):
             yield p[:, k + 1 : k + 1 + draft_logits.shape[1]], draft_logits.float() / temperature
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = self.pairs(windows[:, :-1], SampleConfig.temperature)  # the one that it will most often draft at
+        pairs = self.pairs(windows[:, :-1], TEMPERATURE)
         losses = torch.stack([torch.stack(draft_loss(p, logits)).mean((1, 2)) for p, logits in pairs], dim=1)
         weights = FALLOFF ** torch.arange(self.steps, device=windows.device)
         loss, shown = (losses * weights).sum(1) / weights.sum()
@@ -128,7 +129,7 @@ def own_text(model: Any, tokenizer: Tokenizer, options: DistillConfig, seed: int
 
 def check_flags(flags: cli.Flags, kind: str) -> None:
     """A setting that this kind of drafter has no use for is refused, and not dropped."""
-    blocks = {"block_size", "max_seq_len", "anchors"}
+    blocks = {"init", "block_size", "max_seq_len", "anchors"}
     uses = {
         "mtp": {"unroll", "balance_weight", "bias_rate"},
         "dflash": blocks | {"draft_layers", "token_bias"},
@@ -142,12 +143,23 @@ def check_flags(flags: cli.Flags, kind: str) -> None:
         require("data" in flags.values or "resume" in flags.values, f"{flag(name)} describes --data; give that too")
 
 
+def earlier_network(flags: cli.Flags, name: str, target: Any) -> BlockNetwork:
+    contents = checkpoint.read_any(split_name(name)[0])
+    require("drafter" in contents and not contents["merged"], f"--init {name} must be a block drafter, and not merged")
+    wanted = flags.given(DrafterConfig)
+    for setting in sorted(key for key, value in wanted.items() if value != contents["drafter"].get(key)):
+        require(False, f"{flag(setting)} cannot change with --init; it is {contents['drafter'].get(setting)}")
+    return unpack(contents, name, target, split_name(name)[1])
+
+
 def new_run(flags: cli.Flags, options: DistillConfig, team: Team) -> Run:
     name, source, shape = options.ckpt or default_model(), flags.build(DataConfig), flags.build(DrafterConfig)
     check_flags(flags, shape.drafter)
     model, tokenizer, contents = open_model(name)
+    network = earlier_network(flags, options.init, model.to(team.device)) if options.init else None
+    shape = network.cfg if network else shape
     task: dict[str, Any] = {"script": "distill.py", "drafter": shape.drafter}
-    task |= {"own_tokens": options.own_tokens, "prompts": options.prompts}
+    task |= {"own_tokens": options.own_tokens, "prompts": options.prompts, "init": options.init}
     if shape.drafter == "mtp":
         cfg, window, reach = schedule(DISTILLING, flags), model.cfg.max_seq_len, options.unroll + 1
         require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
@@ -170,7 +182,7 @@ def new_run(flags: cli.Flags, options: DistillConfig, team: Team) -> Run:
     if shape.drafter == "mtp":
         data.prompt, data.description = contents["prompt"], contents["trained_on"]
         return begin(Run(model, data, cfg, anchored(source), options, team, task))
-    network = new_network(replace(shape, max_seq_len=window), model.to(team.device), seed=cfg.seed)
+    network = network or new_network(replace(shape, max_seq_len=window), model.to(team.device), seed=cfg.seed)
     return begin(BlockRun(network, data, cfg, anchored(source), options, team, task))
 
 

@@ -73,7 +73,7 @@ def step_cost(model: Any, tokens: int, mtp: bool = False, n_logits: int | None =
     if engine == "compiled":  # every verify block is padded to one size; a guess for a GPU
         return 100 + layers * (50 if tokens == 1 else 65) + sampling
     if engine == "torch":  # calling operators, more than running them
-        return 700 + layers * (500 + 160 * (tokens > 1) + 25 * tokens) + weights * (3 + 0.15 * tokens) * 1e-4 + sampling
+        return 700 + layers * (500 + 100 * (tokens > 1) + 25 * tokens) + weights * (3 + 0.15 * tokens) * 1e-4 + sampling
     if weights < 16e6:  # in the CPU's cache, so arithmetic sets the pace
         return weights * (12 + 2.3 * tokens) * 1e-5 + sampling
     memory = 3.5 * model.head.itemsize
@@ -83,6 +83,6 @@ def step_cost(model: Any, tokens: int, mtp: bool = False, n_logits: int | None =
 def block_costs(network: Any, target: Any) -> tuple[float, float]:
     """Of a block drafter's pass, which always runs in torch, and of each draft that is read from it."""
     size, head = network.cfg.block_size, target.cfg.vocab_size * target.cfg.dim
-    per_layer = 500 + 25 * size + network.weights_per_layer * (3 + 0.15 * size) * 1e-4
+    per_layer = 400 + 25 * size + network.weights_per_layer * (3 + 0.15 * size) * 1e-4
     per_weight = 3e-4 if getattr(target, "engine", "torch") == "torch" else 0.7e-4
-    return 500 + network.n_layers * per_layer, 250 + head * per_weight + target.cfg.vocab_size * 0.004
+    return 1000 + network.n_layers * per_layer, 400 + head * per_weight + target.cfg.vocab_size * 0.004

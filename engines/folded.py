@@ -96,7 +96,7 @@ class FoldedBlock(Block):
 
         scores = queries.view(s * h, -1).mm(rows.T)
         if s > 1 and mask is not None:
-            scores.view(s, h, -1).add_(mask[:, None])
+            scores.view(s, h, -1).add_((mask if mask.is_floating_point() else mask.log())[:, None])
         x = x.addmm(scores.softmax(-1).mm(rows[:, :c]).view(s, -1), self.out)
 
         y = unit(x, floor).mul_(self.mlp_gain)
@@ -107,6 +107,17 @@ class FoldedBlock(Block):
             shares = self.shares[:s].scatter(1, *self.route(y))
             hidden.view(*shares.shape, -1).mul_(shares[..., None])
         return x.addmm(hidden, self.down)[None]
+
+
+class FoldedHead(Linear):
+    """The head in both layouts, as `FoldedBlock` keeps its widest matrix."""
+
+    columns: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) > 1 or x.shape[1] > MoE.FEW_TOKENS or torch.is_grad_enabled():
+            return super().forward(x)
+        return (x[0].mm(self.columns) if x.shape[1] < 3 else self.weight.mm(x[0].T).T.contiguous())[None]
 
 
 def folded(model: DeepSeekFlashMini) -> DeepSeekFlashMini:
@@ -121,5 +132,7 @@ def folded(model: DeepSeekFlashMini) -> DeepSeekFlashMini:
         view.mtp = nn.ModuleList(view_as(MTP, module) for module in model.mtp)
         for module in view.mtp:
             module.block = view_as(FoldedBlock, module.block).fold()
+        view.head = view_as(FoldedHead, model.head)
+        view.head.columns = model.head.weight.detach().T.contiguous()
         VIEWS[model] = state, view
     return VIEWS[model][1]

@@ -168,7 +168,6 @@ def test_files_of_the_wrong_kind_or_damaged(small_checkpoint):
         generator.stream("a", draft=small_checkpoint + ":untrained")
 
 
-@pytest.mark.skipif(not drafter_file.BUNDLED.exists(), reason="not trained")
 def test_the_bundled_drafter():
     assert drafter_file.BUNDLED.stat().st_size <= 4_000_000
     meta = (
@@ -212,8 +211,11 @@ def test_a_short_run_beats_its_baselines_and_resumes(kind, trained):
     )
     assert ours > untrained + 0.5 and ours > blind + 0.3
 
-    distill.main([*flags, "--out", "halves", "--steps", "1"])
+    distill.main([*flags, "--out", "halves", "--init", "halves/last.pt", *"--steps 1 --lr 1e-6 --adam-lr 1e-6".split()])
     assert len([*Path("halves/earlier-1").glob("step-*.pt")]) == 2
+    torch.testing.assert_close(checkpoint.read_any("halves/last.pt")["weights"], whole, atol=1e-4, rtol=0)
+    with pytest.raises(UserError, match="--block-size cannot change with --init"):
+        distill.main([*flags, "--init", "halves", "--block-size", "5"])
 
 
 @pytest.mark.parametrize(

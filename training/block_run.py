@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dataio import checkpoint, drafter_file
 from dataio.tokens import thinned, valid_batches
-from training.draft_loss import draft_loss
+from training.draft_loss import TEMPERATURE, draft_loss
 from training.run import Run
 from zoo.blocks import BlockNetwork
 
@@ -33,18 +33,19 @@ class BlockLoss(nn.Module):
         cfg, rng = self.network.cfg, torch.Generator().manual_seed(int(tokens.sum()))
         return torch.randperm(tokens.shape[1] - cfg.block_size + 2, generator=rng)[: cfg.anchors].to(tokens.device)
 
-    def pairs(self, tokens: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    def pairs(self, tokens: Tensor, anchors: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """The target's probabilities and the drafter's logits, both [b, anchors, drafts, vocabulary]."""
         network = self.network
         before = anchors[:, None] + torch.arange(network.cfg.block_size - 1, device=anchors.device)  # each draft
         with torch.no_grad():
             states, logits = network.target.model.forward_trunk(tokens, taps=network.taps)
-            p = logits.float().softmax(-1)[:, before]
+            p = (logits.float() / temperature).softmax(-1)[:, before]
         slots = network(tokens[:, anchors], anchors, network.context_rows(states))
-        return p, F.linear(network.given(slots, tokens[:, before]), self.head).float()
+        return p, F.linear(network.given(slots, tokens[:, before]) / temperature, self.head).float()
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        losses = draft_loss(*self.pairs(windows[:, :-1], self.choose_anchors(windows[:, :-1])))
+        tokens = windows[:, :-1]
+        losses = draft_loss(*self.pairs(tokens, self.choose_anchors(tokens), TEMPERATURE))
         loss, shown = ((rows.mean((0, 1)) * self.weights).sum() for rows in losses)
         return loss, shown
 

@@ -2,6 +2,10 @@
 
 from torch import Tensor
 
+from config import SampleConfig
+
+TEMPERATURE = SampleConfig.temperature  # of both sides in training: the one that a drafter will most often meet
+
 
 def draft_loss(p: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """For each row: the loss of a draft's logits against the target's probabilities, and its cross-entropy.

@@ -90,7 +90,7 @@ def resumed_run(flags: Flags, options: RunConfig, team: Team, script: str = "tra
 
     # The length may change and the files may have moved. Other flags may only repeat the run's own.
     settled = (
-        {"drafter": "mtp", "prompts": None}
+        {"drafter": "mtp", "prompts": None, "init": None}
         | contents.get("config", {})
         | contents.get("drafter", {})
         | state["train"]

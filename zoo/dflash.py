@@ -83,4 +83,6 @@ class DFlash(BlockNetwork):
     def for_decoding(self) -> BlockNetwork:
         for block in self.blocks:
             block.attn.absorb = True
+        for matrix in self.bias.parameters() if self.bias else ():  # one row multiplies faster by this layout
+            matrix.data = matrix.data.T.contiguous().T
         return super().for_decoding()
