@@ -116,9 +116,13 @@ def build_model(cfg: ModelConfig, weights: dict[str, Tensor], source: object) ->
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:160]
         raise UserError(f"the weights in {source} do not fit its configuration: {cause}") from None
-    finite = all(tensor.sum().isfinite() for tensor in model.state_dict().values())
-    require(finite, f"{source} holds weights that are NaN or infinite; use an earlier checkpoint")
+    require_finite(model, source)
     return model.eval()
+
+
+def require_finite(module: torch.nn.Module, source: object) -> None:
+    finite = all(tensor.sum().isfinite() for tensor in module.state_dict().values())
+    require(finite, f"{source} holds weights that are NaN or infinite; use an earlier checkpoint")
 
 
 def unpack(contents: Checkpoint, source: object, **changes: Any) -> tuple[DeepSeekFlashMini, Tokenizer]:

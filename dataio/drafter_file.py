@@ -80,7 +80,6 @@ def unpack(contents: checkpoint.Checkpoint, source: object, target: Any, baselin
             network.load_state_dict(contents["weights"])
     except (KeyError, TypeError, RuntimeError, UserError):
         raise UserError(f"the weights in {source} do not fit its configuration; copy or train it again") from None
-    finite = all(tensor.sum().isfinite() for tensor in network.state_dict().values())
-    require(finite, f"{source} holds weights that are NaN or infinite; use an earlier checkpoint")
+    checkpoint.require_finite(network, source)
     network.injected = baseline != "no-injection"
     return network

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from decoding.history import History
-from decoding.interfaces import Distribution, Model, on_host, one_hot, step
+from decoding.interfaces import Distribution, Model, as_batch, on_host, one_hot, step
 from decoding.pace import block_costs, step_cost
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
@@ -80,10 +80,10 @@ class BlockDrafter:
             states, self.unread = torch.cat(self.unread, dim=1), []
             start = cache.claim(states.shape[1])
             cache.rows[..., start : cache.length, :] = network.context_rows(states, start)
-        anchor = torch.tensor([[history.tokens[-1]]], device=device)
+        anchor = as_batch(history.tokens[-1:], cache)
         slots = network(anchor, torch.tensor([len(history) - 1], device=device), cache.rows[..., : cache.length, :])
         for slot in slots.split(1, dim=2):
-            state = network.given(slot[0], torch.tensor([[history.tokens[-1]]], device=device))
+            state = network.given(slot[0], as_batch(history.tokens[-1:], cache))
             q = probabilities(on_host(self.target.with_logits(state, 1)[1])[0], history)
             yield rng.choose(q, len(history)), q
 

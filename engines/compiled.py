@@ -60,9 +60,8 @@ class Compiled:
         if self.backend == "inductor" and device.type != "mps":
             require_compiler("--engine compiled")
         self.model, self.cfg, self.with_logits = model, model.cfg, model.with_logits
-        mode = (
-            "reduce-overhead" if device.type == "cuda" and self.backend == "inductor" else None
-        )  # which means CUDA graphs
+        cuda_graphs = device.type == "cuda" and self.backend == "inductor"
+        mode = "reduce-overhead" if cuda_graphs else None
         self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend, mode=mode)
         self.prepared: set[tuple[int, int, int]] = set()
         self.spare: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
