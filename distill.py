@@ -123,7 +123,8 @@ def own_text(model: Any, tokenizer: Tokenizer, options: DistillConfig, seed: int
     path = Path(options.out).expanduser() / "tokens" / f"own-{key[:8]}.jsonl"
     with team.leader_first():
         if team.leads and not path.exists():
-            write_own_text(Generator(model, tokenizer, team.device), options.own_tokens, seed, path, prompts, window)
+            generator = Generator(model, tokenizer, team.device, engine=None if any(prompts) else "torch")
+            write_own_text(generator, options.own_tokens, seed, path, prompts, window)
     return str(path)
 
 

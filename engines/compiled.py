@@ -8,6 +8,7 @@ are prompts, run uncompiled.
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -52,6 +53,22 @@ def fixed_step(model: Any, depth: int, hidden: Tensor | None, tokens: Tensor, ro
     return torch.cat([states, final[:, :, None]], dim=2), logits, cache.new_rows()
 
 
+def recorded(step: Callable[[], Any]) -> Callable[[], Any]:
+    """`step` as a CUDA graph. Each call reads the same input tensors, and writes over the same outputs."""
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step()  # compiling and tuning cannot be recorded
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        outputs = step()
+
+    def replay() -> Any:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
 class Compiled:
     engine = "compiled"
     backend: Any = "inductor"
@@ -60,13 +77,10 @@ class Compiled:
         if self.backend == "inductor" and device.type != "mps":
             require_compiler("--engine compiled")
         self.model, self.cfg, self.with_logits = model, model.cfg, model.with_logits
-        cuda_graphs = device.type == "cuda" and self.backend == "inductor"
-        mode = "reduce-overhead" if cuda_graphs else None
-        self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend, mode=mode)
+        self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend)
         self.prepared: set[tuple[int, int, int]] = set()
         self.spare: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
-        for weight in getattr(model, "weights", {}).values():  # those of a module are known to stay put
-            torch._dynamo.mark_static_address(weight, guard=False)
+        self.steps: dict[tuple[int, int, int], Any] = {}
 
     def cache_size(self, capacity: int) -> int:
         return min(self.cfg.max_seq_len, max(SMALLEST_CACHE, 1 << (capacity - 1).bit_length()))
@@ -77,7 +91,6 @@ class Compiled:
         size = self.cache_size(capacity)
         if not (spare := self.spare[size, mtp]):
             spare.append((self.model.new_cache(size, mtp=True) if mtp else self.model.new_cache(size)).rows)
-            torch._dynamo.mark_static_address(spare[0], guard=False)
         cache = Cache(spare.pop().zero_())  # a masked row still must not be NaN
         weakref.finalize(cache, spare.append, cache.rows)
         return cache
@@ -92,9 +105,7 @@ class Compiled:
                 self.prepared.add(key)
                 cache = self.new_cache(capacity, mtp=depth >= 0)
                 tokens = cache.rows.new_zeros(1, count, dtype=torch.long)
-                for _ in range(3):  # a CUDA graph is recorded only after a first run
-                    cache.length = 0
-                    self.run(depth, cache.rows.new_zeros(1, count, self.cfg.dim), tokens, cache, 1)
+                self.run(depth, cache.rows.new_zeros(1, count, self.cfg.dim), tokens, cache, 1)
                 del cache  # which frees its rows for the next
 
     def forward_trunk(
@@ -112,23 +123,36 @@ class Compiled:
             return self.model.mtp_forward(hidden, next_tokens, cache, depth, n_logits)
         return self.run(depth, hidden, next_tokens, cache, n_logits)
 
+    def new_step(self, depth: int, size: int, rows: Tensor) -> tuple[Callable[[], Any], list[Any], list[Tensor]]:
+        """A step on this cache, the inputs to fill before each call, and what must outlive its graph."""
+        hidden = rows.new_zeros(1, size, self.cfg.dim) if depth >= 0 else None
+        tokens, start = rows.new_zeros(1, size, dtype=torch.long), rows.new_zeros((), dtype=torch.long)
+        graphs, model = self.graphs, self.model
+
+        def step() -> Any:
+            with torch._dynamo.config.patch(recompile_limit=256):  # each model, module and pair of sizes is one
+                return graphs(model, depth, hidden, tokens, rows, start)
+
+        ours = isinstance(self.model, DeepSeekFlashMini)
+        read = [rows, self.model.turns, *(self.model.state_dict().values() if ours else ())]
+        if not rows.is_cuda:
+            return step, [hidden, tokens, start], read
+        with torch.cuda.device(rows.device):  # torch.compile's own "reduce-overhead" checks every weight at every call
+            return recorded(step), [hidden, tokens, start], read
+
     @torch.inference_mode()
     def run(
         self, depth: int, hidden: Tensor | None, tokens: Tensor, cache: Cache, n_logits: int | None
     ) -> tuple[Tensor, Tensor]:
         count = tokens.shape[1]
-
-        def padded(new: Tensor) -> Tensor:
-            whole = new.new_zeros(len(new), 1 if count == 1 else BLOCK, *new.shape[2:])
-            whole[:, :count] = new
-            return whole
-
-        start, hidden = cache.claim(count), padded(hidden) if depth >= 0 and hidden is not None else None
-        torch.compiler.cudagraph_mark_step_begin()
-        with torch._dynamo.config.patch(recompile_limit=256):  # each model, module, step size and cache size is one
-            states, logits, new_rows = self.graphs(
-                self.model, depth, hidden, padded(tokens), cache.rows, tokens.new_full((), start)
-            )
+        start, size = cache.claim(count), 1 if count == 1 else BLOCK
+        if (key := (depth, size, cache.rows.data_ptr())) not in self.steps:
+            self.steps[key] = self.new_step(depth, size, cache.rows)
+        step, (fixed_hidden, fixed_tokens, fixed_start), _ = self.steps[key]
+        fixed_tokens[:, :count] = tokens  # the padding is whatever was there before, as no real token sees it
+        fixed_start.fill_(start)
+        if fixed_hidden is not None:
+            fixed_hidden[:, :count] = hidden
+        states, logits, new_rows = step()
         cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]
-        # The next replay of a CUDA graph writes over what this one returned.
         return states[:, :count].clone(), logits[:, 0 if n_logits is None else count - n_logits : count].clone()

@@ -9,7 +9,6 @@ import pytest
 import torch
 from helpers import (
     ODD,
-    TableModel,
     block_network,
     byte_tokenizer,
     complete,
@@ -29,7 +28,6 @@ import train
 from config import UserError
 from dataio import checkpoint, drafter_file
 from dataio.tokens import thinned
-from decoding.interfaces import one_hot
 from generate import Generator
 from training.block_run import BlockLoss
 from zoo.blocks import block_mask
@@ -247,9 +245,24 @@ def test_writing_its_own_text_carries_on_after_an_interruption():
 
 def test_its_own_text_covers_the_rarer_ways_to_begin():
     """Like a second language: 4% of first tokens, which top-p would cut off."""
-    model = TableModel(lambda t: np.log([1e-9, 0.96, 0.04]) if len(t) == 1 else 50 * one_hot(t[-1], 3), 3, context=4)
-    distill.write_own_text(generator_for(model, toy_tokenizer("a", "b")), 400, 0, Path("own.jsonl"))
-    assert {json.loads(line)["text"] for line in Path("own.jsonl").read_text().splitlines()} == {"aaa", "bbb"}
+    after = torch.tensor([[0, 0.96, 0.04], [0.5, 0.49, 0.01], [0.5, 0.01, 0.49]]).log()
+    model = random_model(ODD, vocab_size=3)
+    step = model.forward_trunk
+    model.forward_trunk = lambda tokens, cache, n_logits: (step(tokens, cache), after[tokens])
+    distill.write_own_text(generator_for(model, toy_tokenizer("a", "b")), 900, 0, Path("own.jsonl"))
+    records = [json.loads(line) for line in Path("own.jsonl").read_text().splitlines()]
+    assert {frozenset(record["text"]) for record in records} == {frozenset("a"), frozenset("b")}
+    assert 900 <= sum(record["tokens"] for record in records) < 950
+
+
+@pytest.mark.parametrize("kind", ["mtp", "dflash", "lora-inject"])
+def test_every_drafter_trains_and_drafts_on_every_device(kind, device, small_checkpoint):
+    flags = f"--drafter {kind} --own-tokens 1500 --steps 3 --evals 1 --out drafter --device {device}"
+    distill.main(["--ckpt", small_checkpoint, *flags.split()])
+    generator = Generator.load("drafter" if kind == "mtp" else small_checkpoint, device=str(device), engine="torch")
+    request = {"temperature": 0, "max_new_tokens": 20, "ignore_eos": True}
+    meta = complete(generator, "Hello", draft="mtp" if kind == "mtp" else "drafter", draft_length=2, **request)
+    assert meta["drafted"] and meta["ids"] == complete(generator, "Hello", **request)["ids"]
 
 
 def test_validation_windows_come_from_all_over_the_text():

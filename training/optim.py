@@ -1,6 +1,7 @@
 """Muon for the matrices, AdamW for the rest, and the learning-rate schedule."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ from devices import fast_dtype
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Push every singular value of [..., m, n] towards 1, by Newton-Schulz iteration."""
     if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT).mT.contiguous()
     x = matrices.reshape(-1, *matrices.shape[-2:])
     # bfloat16 is enough, but where the hardware lacks it, as most CPUs do, it is far slower.
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(fast_dtype(x.device))
@@ -37,15 +38,19 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
+            alike = defaultdict(list)  # matrices of one shape go together, as one at a time would idle a GPU
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if not self.state[weight]:
-                    self.state[weight]["velocity"] = torch.zeros_like(weight)
-                velocity = self.state[weight]["velocity"].lerp_(weight.grad, 1 - group["momentum"])
-                update = orthogonalise(weight.grad.lerp(velocity, group["momentum"]))  # Nesterov's look-ahead
-                tallness = max(1.0, weight.shape[-2] / weight.shape[-1]) ** 0.5
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * tallness)
+                if weight.grad is not None:
+                    alike[weight.shape].append(weight)
+                    if not self.state[weight]:
+                        self.state[weight]["velocity"] = torch.zeros_like(weight)
+            for shape, weights in alike.items():
+                grads, velocities = [w.grad for w in weights], [self.state[w]["velocity"] for w in weights]
+                torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
+                ahead = torch._foreach_lerp(grads, velocities, group["momentum"])  # Nesterov's look-ahead
+                tallness = max(1.0, shape[-2] / shape[-1]) ** 0.5
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_sub_(weights, orthogonalise(torch.stack(ahead)).unbind(), alpha=group["lr"] * tallness)
 
 
 def make_optimisers(parameters: Iterable[tuple[str, nn.Parameter]], cfg: TrainConfig) -> list[torch.optim.Optimizer]:

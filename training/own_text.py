@@ -2,11 +2,17 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
+from config import SampleConfig
 from console import progress_bar
 
+MOST_CACHE_BYTES = 2**31
 # For a model that cannot write from nothing, when --prompts gives it none.
 TOPICS = (
     "Explain how bread rises.", "Write a short Python function, and say what it does.", "Plan a weekend trip.",
@@ -19,24 +25,55 @@ def write_own_text(
 ) -> None:
     """The text that a drafter meets in use is the model's own. After an interruption this carries on."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial, tokenizer = path.with_name(path.name + ".partial"), generator.tokenizer
+    partial, limit = path.with_name(path.name + ".partial"), limit or generator.context
     lines = partial.read_bytes().split(b"\n")[:-1] if partial.exists() else []  # a kill may have left half a line
     written, sample = sum(json.loads(line)["tokens"] for line in lines), len(lines)
     with open(partial, "ab") as file, progress_bar(desc="writing text", total=n_tokens, initial=written) as bar:
         file.truncate(sum(map(len, lines)) + len(lines))
         while written < n_tokens:
-            prompt = prompts[sample % len(prompts)]
-            request: Any = [{"role": "user", "content": prompt}] if tokenizer.chat_template else prompt
-            if not prompt:  # filters would always start with the commonest kind of text, and never reach the others
-                first = generator.stream(
-                    "", sample, seed=seed, max_new_tokens=1, temperature=1, top_k=0, top_p=1
-                ).finish()
-                request = first["prompt_ids"] + first["ids"]
-            meta = generator.stream(request, sample, seed=seed, max_new_tokens=limit or generator.context).finish()
-            ids = (meta["prompt_ids"] + meta["ids"])[len(tokenizer.encode("", bos=True)) :]
-            ids = ids[:-1] if meta["finish_reason"] == "eos" else ids
-            text = tokenizer.inner.decode(ids, skip_special_tokens=False)  # a template's special tokens stay
-            file.write(json.dumps({"text": text, "tokens": meta["tokens"]}).encode() + b"\n")
-            bar.update(min(meta["tokens"], n_tokens - written))
-            written, sample = written + meta["tokens"], sample + 1
+            if any(prompts):
+                texts = [answer(generator, prompts[sample % len(prompts)], seed, sample, limit)]
+            else:
+                texts = write_freely(generator.target, generator.tokenizer, n_tokens - written, [seed, sample], limit)
+            for ids, count in texts:
+                text = generator.tokenizer.inner.decode(ids, skip_special_tokens=False)  # a template's tokens stay
+                file.write(json.dumps({"text": text, "tokens": count}).encode() + b"\n")
+                bar.update(max(0, min(count, n_tokens - written)))
+                written, sample = written + count, sample + 1
     partial.replace(path)
+
+
+def answer(generator: Any, prompt: str, seed: int, sample: int, limit: int) -> tuple[list[int], int]:
+    """The prompt with its answer, and how many tokens that took."""
+    request: Any = [{"role": "user", "content": prompt}] if generator.tokenizer.chat_template else prompt
+    meta = generator.stream(request, sample, seed=seed, max_new_tokens=limit).finish()
+    ids = (meta["prompt_ids"] + meta["ids"])[len(generator.tokenizer.encode("", bos=True)) :]
+    return ids[:-1] if meta["finish_reason"] == "eos" else ids, meta["tokens"]
+
+
+@torch.inference_mode()
+def write_freely(
+    model: Any, tokenizer: Any, n_tokens: int, seeds: list[int], limit: int
+) -> list[tuple[list[int], int]]:
+    """Texts that need no prompt are all as long as each other at every step, so many can be written at once."""
+    one = model.new_cache(limit).rows
+    count = max(1, min(-(-n_tokens // limit), 4096 if one.is_cuda else 128, MOST_CACHE_BYTES // one.nbytes))
+    cache, cfg, ends = (
+        model.new_cache(limit, count),
+        SampleConfig(),
+        torch.tensor([*tokenizer.eos_ids], device=one.device),
+    )
+    rng = torch.Generator(one.device).manual_seed(int(np.random.default_rng(seeds).integers(2**63)))
+    tokens = [torch.tensor(tokenizer.encode("", bos=True), device=one.device).expand(count, -1)]
+    opening = torch.ones(count, 1, dtype=torch.bool, device=one.device)
+    while cache.length < limit:
+        logits = model.forward_trunk(tokens[-1], cache, n_logits=1)[1][:, 0, : tokenizer.vocab_size].float()
+        best = logits.topk(min(cfg.top_k, logits.shape[1]))
+        p = (best.values / cfg.temperature).softmax(-1)
+        usual = best.indices.gather(1, (p * (p.cumsum(-1) - p < cfg.top_p)).multinomial(1, generator=rng))
+        # Filters would always open with the commonest kind of text, and never reach the others.
+        tokens.append(torch.where(opening, logits.softmax(-1).multinomial(1, generator=rng), usual))
+        opening = torch.isin(tokens[-1], ends)
+    rows = torch.cat(tokens[1:], dim=1).tolist()
+    runs = [(ended, list(ids)) for row in rows for ended, ids in groupby(row, set(tokenizer.eos_ids).__contains__)]
+    return [(ids, len(ids)) for ended, ids in runs if not ended] or [([], count * limit)]
