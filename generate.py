@@ -226,12 +226,12 @@ class Generator:
         drafter = self.drafter(spec.draft, history.capacity, model) if speculative else None
         compile_ahead(model, history.capacity, drafter)
         if drafter is None:
-            completion.tokens = plain_tokens(model, history, SharedNoise(cfg.seed, sample))
+            completion.tokens = plain_tokens(model, history, quickest(SharedNoise, model)(cfg.seed, sample))
             return completion
 
         if verify == "topp" and sample == 0:
             note("warning: --verify topp is lossy; its output does not follow the model's distribution")
-        rng = (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
+        rng = quickest(SharedNoise if verify == "match" else Randomness, model)(cfg.seed, sample)
         pace = choose_pace(spec.draft_length, model, drafter)
         watchers: list[Callable[[Round], None]] = [completion.count]
         if trace:

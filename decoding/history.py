@@ -23,6 +23,8 @@ class History:
         self.in_prompt = np.zeros(self.vocab_size, bool)
         self.in_prompt[prompt] = True
         self.thinking = Thinking(prompt, cfg, tokenizer) if cfg.watches_thinking else None
+        penalties = cfg.repetition_penalty != 1, cfg.frequency_penalty, cfg.presence_penalty
+        self.has_controls = any((*penalties, cfg.min_tokens, cfg.watches_thinking))
 
     def __len__(self) -> int:
         return len(self.tokens)

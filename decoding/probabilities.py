@@ -13,7 +13,9 @@ from decoding.interfaces import one_hot
 
 def probabilities(logits: np.ndarray, history: History) -> np.ndarray:
     # Some models pad their vocabulary with rows that spell nothing.
-    scores = controlled(logits[: history.vocab_size], history)
+    scores = logits[: history.vocab_size]
+    if history.has_controls:
+        scores = controlled(scores, history)
     quick = history.fast_filter(scores, history.cfg) if history.fast_filter else None
     return filtered(scores, history.cfg) if quick is None else quick
 
@@ -41,8 +43,8 @@ def filtered(scores: np.ndarray, cfg: SampleConfig) -> np.ndarray:
         return one_hot(int(best), len(scores))
 
     tokens = top_k(scores, cfg.top_k) if 0 < cfg.top_k < len(scores) else np.arange(len(scores))
-    gaps = np.maximum(scores[tokens] - scores[best], -800 * cfg.temperature)  # e^-800 is 0; beyond lies overflow
-    weights = np.exp(gaps / cfg.temperature)  # the likeliest token's is 1
+    gaps = scores[tokens].astype(np.float64) - float(scores[best])
+    weights = np.exp(np.maximum(gaps, -800 * cfg.temperature) / cfg.temperature)  # e^-800 is 0; beyond lies overflow
     keep = weights >= cfg.min_p
     if cfg.top_p < 1:
         total = weights.sum()

@@ -83,9 +83,9 @@ def for_request(model: Any, attn: str | None) -> Any:
     return folded(model) if isinstance(model, DeepSeekFlashMini) and attn is None else model
 
 
-def quickest(drafter: Any, model: Any) -> Any:
-    """A kind of drafter, or the engine's own version of it."""
-    return getattr(model, "quicker", {}).get(getattr(drafter, "__name__", None), drafter)
+def quickest(kind: Any, model: Any) -> Any:
+    """A class, or the engine's own version of it."""
+    return getattr(model, "quicker", {}).get(getattr(kind, "__name__", None), kind)
 
 
 def compile_ahead(model: Any, capacity: int, drafter: Any) -> None:

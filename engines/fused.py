@@ -10,7 +10,7 @@ from torch import Tensor
 from config import SampleConfig, require
 from engines.jit import entry_point, warming_up
 from engines.kernels import as_floats, wide_linear
-from engines.sampling import fast_filter
+from engines.sampling import FastRandomness, FastSharedNoise, fast_filter
 
 
 @entry_point
@@ -23,6 +23,7 @@ class Fused:
 
     engine = "fused"
     fast_filter = staticmethod(fast_filter)
+    quicker: dict[str, Any] = {"Randomness": FastRandomness, "SharedNoise": FastSharedNoise}
     cfg: Any
     head: Array
     new_cache: Any
@@ -31,7 +32,10 @@ class Fused:
     def warm_up(self) -> None:
         with warming_up():
             self.with_logits(self.forward_trunk(torch.zeros(1, 1, dtype=torch.long), self.new_cache(1))[0], 1)
-            fast_filter(np.zeros(1), SampleConfig())
+            for dtype in (np.float32, np.float64):
+                fast_filter(np.zeros(1, dtype), SampleConfig())
+            for kind in (FastRandomness, FastSharedNoise):
+                kind(0).choose(np.ones(1), 0)
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         require(hidden.shape[::2] == (1, self.cfg.dim), "the fused engine takes the states of one sequence")

@@ -19,7 +19,7 @@ from torch import Tensor
 from config import require
 from engines.fused import Fused
 from engines.fused_mtp import FusedMTPDrafter
-from engines.jit import borrowed, entry_point, kernel, threaded, warming_up
+from engines.jit import borrowed, bump, entry_point, kernel, threaded, warming_up
 from engines.kernels import (
     add,
     as_floats,
@@ -147,23 +147,6 @@ def mixture(x: Array, w: Mixture, layer: int, shape: Shape) -> Array:
     return out
 
 
-@kernel
-def block(x: Array, normed: Array, w: Weights, layer: int, rows: Array, start: int) -> None:
-    add(x, attention(normed, w.attention, layer, w.shape, w.turns[start:], rows, start))
-    add(x, mixture(rms_norm(x, w.mixture.norm[layer], w.shape.eps), w.mixture, layer, w.shape))
-
-
-@threaded
-def block_on_all_cores(x: Array, normed: Array, held: Any, layer: int, rows: Array, start: int, cores: int) -> None:
-    """Once all their cache rows are written, tokens are independent, so each core takes some.
-
-    A single token cannot use the other cores this way. A verify block gets them almost for free.
-    """
-    for core in prange(cores):
-        first, last = len(x) * np.intp(core) // cores, len(x) * (np.intp(core) + 1) // cores
-        block(borrowed(x)[first:last], borrowed(normed)[first:last], held[0], layer, borrowed(rows), int(start + first))
-
-
 @entry_point
 def hold(w: Weights) -> Any:
     """The weights in a list of one, which Numba need not unpack at each call and can pass to a threaded loop."""
@@ -175,6 +158,44 @@ def keep_tapped(tapped: Array, taps: Array, done: int, x: Array) -> None:
     for i in range(len(taps)):
         if taps[i] == done:
             paste(tapped, i * x.shape[1], x, 0, x.shape[1])
+
+
+@kernel
+def blocks(
+    x: Array, held: Any, first: int, cache: Array, start: int, taps: Array, tapped: Array, written: Array, part: int
+) -> None:
+    """Take the tokens x through the layers from `first` on. They are part `part` of the step's tokens.
+
+    All that they need of earlier parts is those parts' cache rows. `written` counts the layers for which
+    each part has written them.
+    """
+    w = held[0]
+    keep_tapped(tapped, taps, 0, x)
+    for done in range(len(cache)):
+        layer, rows, turns = first + done, cache[done, 0], w.turns[start:]
+        normed = rms_norm(x, w.attention.norm[layer], w.shape.eps)
+        remember(normed, w.attention, layer, w.shape, turns, rows[start:])
+        while part and bump(written, part - 1, 0) <= done:
+            pass
+        bump(written, part, 1)
+        add(x, attention(normed, w.attention, layer, w.shape, turns, rows, start))
+        add(x, mixture(rms_norm(x, w.mixture.norm[layer], w.shape.eps), w.mixture, layer, w.shape))
+        keep_tapped(tapped, taps, done + 1, x)
+
+
+@threaded
+def blocks_on_all_cores(
+    x: Array, held: Any, first: int, cache: Array, start: int, taps: Array, tapped: Array, written: Array
+) -> None:
+    """A single token cannot use the other cores this way. A verify block gets them almost for free."""
+    cores = len(written) - 1
+    for _ in prange(cores):
+        part = bump(written, cores, 1)  # handed out in order, so none waits for a part that has not begun
+        a, b = len(x) * part // cores, len(x) * (part + 1) // cores
+        blocks(
+            borrowed(x)[a:b], held, first, borrowed(cache), start + a, borrowed(taps), borrowed(tapped)[a:b],
+            borrowed(written), part,
+        )  # fmt: skip
 
 
 @entry_point
@@ -195,24 +216,19 @@ def forward(
         paste(both, 0, rms_norm(x, w.mtp.token_norm[depth], shape.eps), 0, d)
         paste(both, d, rms_norm(hidden[0], w.mtp.hidden_norm[depth], shape.eps), 0, d)
         x, first, norm = linear(both, w.mtp.merge[depth]), shape.n_layers + depth, w.mtp.norm[depth]
+        if last_only and s > 1:
+            normed = rms_norm(x[: s - 1], w.attention.norm[first], shape.eps)
+            remember(normed, w.attention, first, shape, w.turns[start:], cache[0, 0, start:])
+            x, start, s = x[s - 1 :], start + s - 1, 1
 
-    cores, tapped = min(s, cores), np.empty((s, len(taps) * d), f32)
-    keep_tapped(tapped, taps, 0, x)
-    for layer in range(first, first + len(cache)):
-        normed, rows = rms_norm(x, w.attention.norm[layer], shape.eps), cache[layer - first, 0]
-        remember(normed, w.attention, layer, shape, w.turns[start:], rows[start:])
-        if last_only and depth >= 0:
-            x, normed, start, s, cores = x[s - 1 :], normed[s - 1 :], start + s - 1, 1, 1
-        if cores > 1:
-            block_on_all_cores(x, normed, held, layer, rows, start, cores)
-        else:
-            block(x, normed, w, layer, rows, start)
-        keep_tapped(tapped, taps, layer + 1, x)
+    tapped, written = np.empty((s, len(taps) * d), f32), np.zeros(min(s, cores) + 1, np.int64)
+    if min(s, cores) > 1:
+        blocks_on_all_cores(x, held, first, cache, start, taps, tapped, written)
+    else:
+        blocks(x, held, first, cache, start, taps, tapped, written, 0)
     x = rms_norm(x, norm, shape.eps)
-    states = tapped if len(taps) else x
-    return states.reshape(1, s, states.shape[1]), wide_linear(x[s - n_logits :], w.head).reshape(
-        1, n_logits, len(w.head)
-    )
+    states, logits = tapped if len(taps) else x, wide_linear(x[s - n_logits :], w.head)
+    return states.reshape(1, s, states.shape[1]), logits.reshape(1, n_logits, len(w.head))
 
 
 def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
@@ -221,8 +237,8 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
     `int8` spares the routers, whose close scores would flip, and what is not read by `matmul`.
     """
     cfg, mtp = model.cfg, list(model.mtp)
-    blocks: list[Any] = [*model.blocks, *(module.block for module in mtp)]
-    mixtures = [block.mlp for block in blocks if isinstance(block.mlp, MoE)]
+    layers: list[Any] = [*model.blocks, *(module.block for module in mtp)]
+    mixtures = [block.mlp for block in layers if isinstance(block.mlp, MoE)]
     exact = all(torch.equal(w, w.bfloat16().to(w.dtype)) for w in model.parameters() if w.ndim > 1)
     dtype = torch.bfloat16 if exact else torch.float32
 
@@ -239,7 +255,7 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
     def mlps(modules: list[Any], name: str, ndim: int = 2) -> MLP:
         return MLP(*(matrices(modules, f"{name}.{part}", ndim) for part in MLP._fields))
 
-    ranked = blocks if cfg.q_rank else []
+    ranked = layers if cfg.q_rank else []
     table = matrices([model], "embed.weight")[0]
     return Weights(
         Shape(cfg.n_heads, cfg.kv_rank, cfg.nope_dim, cfg.rope_dim, cfg.v_dim, cfg.n_layers, cfg.n_dense_layers,
@@ -249,18 +265,18 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
         vectors([model], "norm.weight")[0],
         as_floats(model.turns),
         Attention(
-            vectors(blocks, "attn_norm.weight"),
+            vectors(layers, "attn_norm.weight"),
             matrices(ranked, "attn.q_down.weight"),
             vectors(ranked, "attn.q_norm.weight"),
-            matrices(blocks, "attn.q_up.weight"),
-            matrices(blocks, "attn.kv_down.weight"),
-            vectors(blocks, "attn.kv_norm.weight"),
-            matrices(blocks, "attn.kv_up.weight").reshape(len(blocks), cfg.n_heads, -1, cfg.kv_rank),
-            matrices(blocks, "attn.out.weight"),
+            matrices(layers, "attn.q_up.weight"),
+            matrices(layers, "attn.kv_down.weight"),
+            vectors(layers, "attn.kv_norm.weight"),
+            matrices(layers, "attn.kv_up.weight").reshape(len(layers), cfg.n_heads, -1, cfg.kv_rank),
+            matrices(layers, "attn.out.weight"),
         ),
         Mixture(
-            vectors(blocks, "mlp_norm.weight"),
-            mlps(blocks[: cfg.n_dense_layers], "mlp"),
+            vectors(layers, "mlp_norm.weight"),
+            mlps(layers[: cfg.n_dense_layers], "mlp"),
             mlps(mixtures, "shared"),
             mlps(mixtures, "experts", ndim=3),
             matrices(mixtures, "router.weight"),
@@ -275,7 +291,7 @@ class FusedDeepSeek(Fused):
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
         self.cfg, self.weights = model.cfg, gather_weights(model, int8)
         self.head, self.no_hidden, self.no_taps = self.weights.head, np.empty((1, 0, 0), f32), np.empty(0, np.int64)
-        self.quicker = {"MTPDrafter": FusedMTPDrafter} if self.cfg.n_mtp == 1 else {}
+        self.quicker = self.quicker | ({"MTPDrafter": FusedMTPDrafter} if self.cfg.n_mtp == 1 else {})
         with warming_up():
             self.held = hold(self.weights)
         self.warm_up()

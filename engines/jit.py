@@ -76,6 +76,17 @@ def borrowed(typing: Any, arrays: Any) -> Any:
     return arrays(arrays), lambda context, builder, signature, args: strip(context, builder, arrays, args[0])
 
 
+@intrinsic
+def bump(typing: Any, counters: Any, index: Any, amount: Any) -> Any:
+    """Add to counters[index] and return what it held. A core that sees the change sees all writes before it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = context.make_array(counters)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", builder.gep(first, [args[1]]), args[2], "acq_rel")
+
+    return numba.int64(counters, numba.int64, numba.int64), emit
+
+
 class CompileNotice(event.Listener):
     shown = False
 

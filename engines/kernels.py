@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numba import prange
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
 from engines.jit import borrowed, inlined, kernel, threaded
-from engines.simd import LANES, fma, load, load_one, load_scale, prefetch, splat, store, totals
+from engines.simd import LANES, fma, load, load_factor, load_one, prefetch, splat, store, times, totals
 
-ROWS = 4  # weight rows in a tile
+ROWS = 3  # weight rows in a tile
+GROUP = 64  # int8 weights that share a scale
 THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
 AHEAD = 1024  # bytes of weights that are asked for before they are needed
 PARTS = 16  # into which a threaded product is cut
@@ -34,14 +36,21 @@ def as_weights(tensor: torch.Tensor) -> Array:
 
 
 def as_int8(tensor: torch.Tensor) -> Array:
-    """Each row as whole numbers up to 127, then four spare bytes, then the scale that restores it."""
-    rows = tensor.detach().flatten(0, -2)
-    out = torch.zeros(len(rows), rows.shape[1] + 8, dtype=torch.int8)
+    """Each row in groups: GROUP whole numbers up to 127, with a scale of their own, and then a float32 factor.
+
+    The factor is this group's scale over the next one's, and at the row's end the scale itself. Multiplied
+    into a running sum after each group, it keeps that sum in the right units at no cost for each weight.
+    """
+    rows, groups = tensor.detach().flatten(0, -2), -(-tensor.shape[-1] // GROUP)
+    out = torch.empty(len(rows), groups, GROUP + 4, dtype=torch.int8)
     for part, out_part in zip(rows.split(128), out.split(128), strict=True):  # a few at a time, in the cache
         if part.numel():
-            scale = (part.abs().amax(1, keepdim=True).float() / 127).clamp_min(1e-30)
-            out_part[:, :-8], out_part[:, -4:] = (part / scale).round_(), scale.view(torch.int8)
-    return out.view(*tensor.shape[:-1], out.shape[1]).numpy()
+            part = F.pad(part.float(), (0, -part.shape[1] % GROUP)).unflatten(1, (groups, GROUP))
+            scales = part.abs().amax(2, keepdim=True) / 127
+            scales = scales.maximum(scales.amax(1, keepdim=True) * 1e-6).clamp_min(1e-30)  # no ratio may overflow
+            factors = scales / F.pad(scales[:, 1:], (0, 0, 0, 1), value=1.0)
+            out_part[..., :GROUP], out_part[..., GROUP:] = (part / scales).round_(), factors.view(torch.int8)
+    return out.view(*tensor.shape[:-1], groups * (GROUP + 4)).numpy()
 
 
 def as_floats(tensor: torch.Tensor) -> Array:
@@ -57,34 +66,50 @@ def fma3(three: Any, one: Any, sums: Any) -> Any:
 
 
 @inlined
-def put(out: Array, token: int, row: int, gap: int, sums: Any) -> None:
-    out[token, row], out[token, row + gap], out[token, row + 2 * gap], out[token, row + 3 * gap] = totals(sums)
+def times3(a: Any, b: Any) -> Any:
+    return times(a[0], b[0]), times(a[1], b[1]), times(a[2], b[2])
 
 
 @inlined
-def tile(x: Array, w: Array, out: Array, token: int, row: int, gap: int, n: int) -> None:
-    """Dot products of 4 weight rows, `gap` apart, with n <= 3 tokens, as far as whole vectors go.
+def put(out: Array, token: int, rows: Any, sums: Any) -> None:
+    out[token, rows[0]], out[token, rows[1]], out[token, rows[2]] = totals(sums)
+
+
+@inlined
+def tile(x: Array, w: Array, out: Array, token: int, row: int, gap: int, last: int, n: int) -> None:
+    """Dot products of 3 weight rows, `gap` apart, with n <= 4 tokens, as far as whole vectors go.
 
     Each weight is loaded and widened once and then serves n tokens. Twelve running sums, three
-    tokens and one weight fill AVX2's sixteen registers. Callers give a constant n, so the compiler
+    weights and one token fill AVX2's sixteen registers. Callers give a constant n, so the compiler
     drops the sums that are never stored.
     """
+    i, j, k = rows = np.uintp(row), np.uintp(min(row + gap, last)), np.uintp(min(row + 2 * gap, last))
     zero = splat(f32(0))
     a = b = c = d = (zero, zero, zero)
-    ahead = AHEAD // w.itemsize
-    for vector in range(x.shape[1] // LANES):
-        k = vector * LANES
-        prefetch(w, row + (vector & 3) * gap, k + ahead)  # each of the four streams in turn
-        xs = load(x, token, k), load(x, token + min(1, n - 1), k), load(x, token + n - 1, k)
-        a = fma3(xs, load(w, row, k), a)
-        b = fma3(xs, load(w, row + gap, k), b)
-        c = fma3(xs, load(w, row + 2 * gap, k), c)
-        d = fma3(xs, load(w, row + 3 * gap, k), d)
-    put(out, token, row, gap, (a[0], b[0], c[0], d[0]))
+    width, rounded, ahead = x.shape[1], w.itemsize == 1, AHEAD // w.itemsize
+    first = skip = 0  # weights that are not rounded are all one group, with no factors to skip
+    while first < width:
+        end = first + GROUP if rounded else width
+        for vector in range(first // LANES, min(end, width) // LANES):
+            at = vector * LANES
+            prefetch(w, row + min(vector & 3, 2) * gap, at + skip + ahead)  # each of the three streams in turn
+            ws = load(w, i, at + skip), load(w, j, at + skip), load(w, k, at + skip)
+            a = fma3(ws, load(x, token, at), a)
+            b = fma3(ws, load(x, token + min(1, n - 1), at), b)
+            c = fma3(ws, load(x, token + min(2, n - 1), at), c)
+            d = fma3(ws, load(x, token + n - 1, at), d)
+        if rounded:
+            at = end + skip
+            factors = splat(load_factor(w, i, at)), splat(load_factor(w, j, at)), splat(load_factor(w, k, at))
+            a, b, c, d = times3(a, factors), times3(b, factors), times3(c, factors), times3(d, factors)
+        first, skip = end, skip + 4
+    put(out, token, rows, a)
     if n > 1:
-        put(out, token + 1, row, gap, (a[1], b[1], c[1], d[1]))
+        put(out, token + 1, rows, b)
     if n > 2:
-        put(out, token + 2, row, gap, (a[2], b[2], c[2], d[2]))
+        put(out, token + 2, rows, c)
+    if n > 3:
+        put(out, token + 3, rows, d)
 
 
 @kernel
@@ -92,13 +117,12 @@ def matmul(x: Array, w: Array, out: Array, begin: int, end: int) -> None:
     """out[:, begin:end] = x @ w[begin:end].T
 
     Tokens are the inner loop, so weights come from memory once and from the cache after that.
-    A tile takes one row from each quarter of the weights. Memory is then read as four long streams,
+    A tile takes one row from each third of the weights. Memory is then read as three long streams,
     which it serves about a quarter faster than the short ones of neighbouring rows.
     """
     tokens, width = x.shape
-    gap = (end - begin) // ROWS
-    tiled_end, tiled_width = begin + ROWS * gap, width - width % LANES
-    batch = max(12, L2_FLOATS // width // 3 * 3)
+    gap = (end - begin + ROWS - 1) // ROWS  # where that overshoots, tiles repeat the last row
+    batch = max(12, L2_FLOATS // width // 4 * 4)
     for first in range(0, tokens, batch):
         last = min(first + batch, tokens)
         for row in range(begin, begin + gap):
@@ -106,27 +130,25 @@ def matmul(x: Array, w: Array, out: Array, begin: int, end: int) -> None:
             while token < last:
                 left = last - token
                 if left == 1:
-                    tile(x, w, out, token, row, gap, 1)
+                    tile(x, w, out, token, row, gap, end - 1, 1)
                     token += 1
-                elif left == 2 or left == 4:
-                    tile(x, w, out, token, row, gap, 2)
+                elif left == 2:
+                    tile(x, w, out, token, row, gap, end - 1, 2)
                     token += 2
-                else:
-                    tile(x, w, out, token, row, gap, 3)
+                elif left == 3 or left == 5 or left == 6:  # even tiles keep more sums in flight
+                    tile(x, w, out, token, row, gap, end - 1, 3)
                     token += 3
+                else:
+                    tile(x, w, out, token, row, gap, end - 1, 4)
+                    token += 4
 
-    # What the tiles left over, when a size is no multiple of theirs.
-    for row in range(begin if tiled_width < width else tiled_end, end):
-        for token in range(tokens):
-            total = out[token, row] if row < tiled_end else f32(0)
-            for k in range(tiled_width if row < tiled_end else 0, width):
-                total += x[token, k] * load_one(w, row, k)
-            out[token, row] = total
-
-    if w.itemsize == 1:
-        for token in range(tokens):
-            for row in range(begin, end):
-                out[token, row] *= load_scale(w, row, w.shape[1] - 4)
+    for at in range(width - width % LANES, width):  # the columns that fill no vector
+        for row in range(begin, end):
+            weight = load_one(w, row, at)
+            if w.itemsize == 1:
+                weight = load_one(w, row, at + at // GROUP * 4) * load_factor(w, row, w.shape[1] - 4)
+            for token in range(tokens):
+                out[token, row] += x[token, at] * weight
 
 
 @threaded

@@ -1,4 +1,4 @@
-"""`filtered` from decoding/probabilities.py as one kernel, for when top-k leaves few tokens.
+"""`filtered` from decoding/probabilities.py, and the draws of decoding/randomness.py, as one kernel each.
 
 On the fused engine a small model's step is so quick that two dozen NumPy calls are a real cost,
 and speculation pays it twice for each draft.
@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray as Array
 
 from config import SampleConfig
+from decoding.randomness import MIXING, Randomness, SharedNoise
 from engines.jit import entry_point, kernel
 
 MOST = 256  # beyond this many candidates, sorting by insertion is the slow way
@@ -70,3 +71,57 @@ def fast_filter(scores: Array, cfg: SampleConfig) -> Array | None:
         return None
     distribution = top_k_filter(scores, float(cfg.temperature), cfg.top_k, float(cfg.top_p), float(cfg.min_p))
     return distribution if len(distribution) else None
+
+
+@kernel
+def above_zero(weights: Array) -> Array:
+    """As `(weights > 0).nonzero()`. Nearly all are 0, and a vector of them can be passed over at once."""
+    found, count = np.empty(len(weights), np.intp), 0
+    for first in range(0, len(weights), 32):
+        some, hits = weights[first : first + 32], 0
+        for i in range(len(some)):
+            hits += some[i] > 0
+        for i in range(len(some) if hits else 0):
+            found[count] = first + i
+            count += some[i] > 0
+    if not count:
+        raise ValueError("there is no token to choose")
+    return found[:count]
+
+
+@entry_point
+def by_edges(weights: Array, uniform: float) -> int:
+    candidates, total, edge = above_zero(weights), 0.0, 0.0
+    for token in candidates:
+        total += weights[token]
+    for token in candidates:
+        edge += weights[token]
+        if edge > uniform * total:
+            break
+    return token
+
+
+@entry_point
+def by_noise(weights: Array, counter: np.uint64, mixing: Array) -> int:
+    chosen, best = 0, -1.0
+    for token in above_zero(weights):
+        bits = np.uint64(token) + counter
+        for i in range(len(mixing)):
+            bits *= mixing[i, 0]
+            bits ^= bits >> mixing[i, 1]
+        score = weights[token] / -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        if score > best:
+            chosen, best = token, score
+    return chosen
+
+
+class FastRandomness(Randomness):
+    def choose(self, weights: Array, position: int) -> int:
+        return by_edges(weights, self.uniform())
+
+
+class FastSharedNoise(SharedNoise):
+    mixing = np.array(MIXING, np.uint64)
+
+    def choose(self, weights: Array, position: int) -> int:
+        return by_noise(weights, np.uint64((self.key + (position << 32)) % 2**64), self.mixing)

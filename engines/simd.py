@@ -5,7 +5,7 @@ These few operations let kernels.py say so. They emit plain LLVM vector code, wh
 x86 and pairs of NEON registers on Arm. Nothing here checks bounds.
 
 NumPy has no bfloat16 and Numba no float16, so such weights travel as their bits: uint16 stands
-for bfloat16, and int16 for float16. A row of int8 weights ends with its scale, a float32.
+for bfloat16, and int16 for float16. For int8, see `kernels.as_int8`.
 """
 
 from typing import Any
@@ -81,7 +81,7 @@ def load_one(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def load_scale(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+def load_factor(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     """The float32 whose bytes begin at matrix[row, column]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -139,18 +139,23 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def totals(typing: Any, four: Any) -> Any:
-    """The sum of each of four vectors. Adding them pairwise together takes a third of the steps."""
-    result = types.UniTuple(types.float32, 4)
+def times(typing: Any, a: Any, b: Any) -> Any:
+    return vector(vector, vector), lambda context, builder, signature, args: builder.fmul(*args)
+
+
+@intrinsic
+def totals(typing: Any, three: Any) -> Any:
+    """The sum of each of three vectors. Adding them pairwise together takes half the steps."""
+    result = types.UniTuple(types.float32, 3)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def fold(a: Any, b: Any, left: list[int], gap: int) -> Any:
             return builder.fadd(shuffle(builder, a, b, left), shuffle(builder, a, b, [lane + gap for lane in left]))
 
-        a, b, c, d = cgutils.unpack_tuple(builder, args[0])
+        a, b, c = cgutils.unpack_tuple(builder, args[0])
         evens = [0, 2, 8, 10, 4, 6, 12, 14]
-        halves = fold(fold(a, b, evens, 1), fold(c, d, evens, 1), evens, 1)
+        halves = fold(fold(a, b, evens, 1), fold(c, c, evens, 1), evens, 1)
         sums = fold(halves, halves, [0, 1, 2, 3], 4)
-        return context.make_tuple(builder, result, [builder.extract_element(sums, INT(i)) for i in range(4)])
+        return context.make_tuple(builder, result, [builder.extract_element(sums, INT(i)) for i in range(3)])
 
-    return result(four), emit
+    return result(three), emit

@@ -10,6 +10,7 @@ from helpers import ROOT, SHAPES, complete, generator_for, random_llama, random_
 
 from config import PRESETS, SampleConfig, UserError
 from decoding.probabilities import filtered
+from decoding.randomness import Randomness, SharedNoise
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 from engines import kernels  # noqa: E402
 from engines.fused_deepseek import FusedDeepSeek  # noqa: E402
 from engines.fused_mtp import FusedMTPDrafter  # noqa: E402
-from engines.sampling import fast_filter  # noqa: E402
+from engines.sampling import FastRandomness, FastSharedNoise, fast_filter  # noqa: E402
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -31,14 +32,17 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
 
 
 def test_the_product_with_rounded_weights():
-    for rows, width in [(1, 1), (7, 13), (1031, 259)]:
-        w = torch.randn(rows, width) * torch.logspace(-3, 3, rows)[:, None]
-        w[rows // 2] = 0
-        step = w.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
-        for tokens in range(1, 6):
+    for rows, width in [(1, 1), (7, 13), (5, 128), (8, 205), (1031, 259)]:
+        w = torch.randn(rows, width) * torch.logspace(-3, 3, rows)[:, None] * torch.logspace(1, -1, width)
+        w[rows // 2], w[0, 64:128] = 0, 0
+        steps = [group.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127 for group in w.split(64, 1)]
+        rounded = torch.cat(
+            [(group / step).round() * step for group, step in zip(w.split(64, 1), steps, strict=True)], 1
+        )
+        for tokens in range(1, 10):
             x = torch.randn(tokens, width)
             product = torch.from_numpy(kernels.wide_linear(x.numpy(), kernels.as_int8(w)))
-            torch.testing.assert_close(product / step.T, x @ (w / step).round().T, atol=0.02, rtol=0)
+            torch.testing.assert_close(product / steps[0].T, x @ rounded.T / steps[0].T, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["ours", "llama"])
@@ -103,9 +107,19 @@ def test_the_fast_filter_equals_the_plain_one():
             temperature=float(rng.choice([1e-40, 0.7, 2])), top_k=int(rng.choice([1, 2, 50, 256])),
             top_p=float(rng.choice([1e-9, rng.random(), 1])), min_p=float(rng.choice([0, rng.random(), 1])),
         )  # fmt: skip
+        scores = scores.astype(rng.choice([np.float32, np.float64]))
         np.testing.assert_allclose(fast_filter(scores, cfg), filtered(scores, cfg), rtol=1e-12, atol=1e-300)
     for broken in ([0, np.nan], [np.inf, 0], [-np.inf, -np.inf]):
         assert fast_filter(np.array(broken), SampleConfig()) is None
+
+
+@pytest.mark.parametrize("kinds", [(Randomness, FastRandomness), (SharedNoise, FastSharedNoise)])
+def test_the_fast_draws_equal_the_plain_ones(kinds):
+    rng, (plain, fast) = np.random.default_rng(0), (kind(2**64 - 1, 3) for kind in kinds)
+    for position in range(3000):
+        weights = rng.random(size := rng.choice([1, 5, 32, 700])) ** 4 * (rng.random(size) < rng.choice([0.03, 1]))
+        weights[rng.integers(size)] = 0.1
+        assert fast.choose(weights, position) == plain.choose(weights, position)
 
 
 def test_the_engines_own_mtp_drafter_is_the_one_used():
