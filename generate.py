@@ -149,11 +149,12 @@ def speculative_tokens(
         accepted, token = rule(drafts, q, p, rng, start)
         history.truncate(start + accepted)
         cache.length = start + accepted
-        drafter.observe(hidden[:, : accepted + 1])
+        drafter.observe(hidden[:, : accepted + 1] if accepted < len(drafts) else hidden)
         history.append(token)
 
+        outcome = Round(drafts, q, p, accepted, token)
         for watch in (pace.update, *watchers):
-            watch(Round(drafts, q, p, accepted, token))
+            watch(outcome)
         yield from history.tokens[start:]
 
 

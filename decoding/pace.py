@@ -4,6 +4,7 @@ The choice rests on earlier rounds and on a fixed model of costs, never on the c
 command gives the same text. It is made before the round's first draw, so it cannot bias the output.
 """
 
+import math
 from typing import Any
 
 from config import require
@@ -26,32 +27,38 @@ class FixedPace:
 class AutoPace:
     """If each draft stands with chance a, n drafts give 1 + a + ... + aⁿ tokens. Pick the best rate."""
 
-    MEMORY = 0.95  # per round with drafts
-    LEEWAY = 0.05  # the costs are rough and speculation was asked for, so a good drafter wins a close call
+    HOPE = 0.8  # the chance that is assumed at first
+    MEMORY = 0.97  # per round with drafts
+    TRIALS = 0.02  # when drafting does not pay, this share of the time still goes on it: the text may change
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
         self.costs = [step_cost(target, n + 1) + n * draft_cost + (n > 0) * round_cost for n in range(longest + 1)]
-        self.accepted, self.judged = 6.8, 8.0  # a hopeful start, which one rejection does not undo
-        self.idle, self.patience = 0, 8
+        self.accepted, self.judged, self.hoped = 0.0, 0.0, 8.0  # the hope counts for as much as that many drafts
+        self.idle, self.patience = 0, (self.costs[1] / self.costs[0] - 1) / self.TRIALS
+        self.length = self.best_length()
 
-    def next_length(self) -> int:
-        chance, tokens, rates = self.accepted / self.judged, 0.0, []
+    def best_length(self) -> int:
+        chance, tokens, rates = (self.accepted + self.HOPE * self.hoped) / (self.judged + self.hoped), 0.0, []
         for n, cost in enumerate(self.costs):
             tokens += chance**n
             rates.append(tokens / cost)
-        rates[0] /= 1 + self.LEEWAY * chance
-        # When drafting does not pay, still try one now and then: the text may have changed.
-        return rates.index(max(rates)) or int(self.idle >= self.patience)
+        return rates.index(max(rates))
+
+    def next_length(self) -> int:
+        return self.length or int(self.idle >= self.patience)
 
     def update(self, round: Round) -> None:
         if not round.drafts:
             self.idle += 1
             return
-        if self.idle >= self.patience:
-            self.patience = 2 if round.accepted else min(2 * self.patience, 64)
-        self.idle = 0
-        self.accepted = self.MEMORY * self.accepted + round.accepted
-        self.judged = self.MEMORY * self.judged + min(round.accepted + 1, len(round.drafts))
+        # The chance that each draft had says more than how its coin fell.
+        judged = zip(round.drafts[: round.accepted + 1], round.p, round.q, strict=False)
+        chances = [min(1.0, p.item(draft) / q.item(draft)) for draft, p, q in judged]
+        self.accepted = self.MEMORY * self.accepted + sum(chances)
+        self.judged = self.MEMORY * self.judged + len(chances)
+        self.hoped *= self.MEMORY if round.accepted else 0.5
+        self.idle = self.idle if round.accepted and not self.length else 0  # a good trial earns another
+        self.length = self.best_length()
 
 
 def choose_pace(length: str | int | None, target: Model, drafter: Drafter) -> AutoPace | FixedPace:
@@ -73,16 +80,18 @@ def step_cost(model: Any, tokens: int, mtp: bool = False, n_logits: int | None =
     if engine == "compiled":  # every verify block is padded to one size; a guess for a GPU
         return 100 + layers * (50 if tokens == 1 else 65) + sampling
     if engine == "torch":  # calling operators, more than running them
-        return 700 + layers * (500 + 100 * (tokens > 1) + 25 * tokens) + weights * (3 + 0.15 * tokens) * 1e-4 + sampling
-    if weights < 16e6:  # in the CPU's cache, so arithmetic sets the pace
-        return weights * (12 + 2.3 * tokens) * 1e-5 + sampling
-    memory = 3.5 * model.head.itemsize
-    return weights * max(memory + 0.6 * tokens, 2 + 1.8 * tokens) * 1e-5 + sampling  # the slower of it and arithmetic
+        return (
+            250 + layers * (400 + 110 * (tokens > 1) + 30 * tokens) + weights * (1.7 + 0.2 * tokens) * 1e-4 + sampling
+        )
+    if weights < 16e6:  # in the CPU's cache, so arithmetic sets the pace; two cores share the tokens
+        return weights * (7 + 4 * math.ceil(tokens / 2)) * 1e-5 + sampling
+    memory = 3.3 * model.head.itemsize + 0.35 * tokens + 1.5 * (tokens > 4)  # a fifth token needs a second tile
+    return weights * max(memory, 1 + 1.45 * tokens) * 1e-5 + sampling  # the slower of it and arithmetic
 
 
 def block_costs(network: Any, target: Any) -> tuple[float, float]:
     """Of a block drafter's pass, which always runs in torch, and of each draft that is read from it."""
     size, head = network.cfg.block_size, target.cfg.vocab_size * target.cfg.dim
-    per_layer = 400 + 25 * size + network.weights_per_layer * (3 + 0.15 * size) * 1e-4
-    per_weight = 3e-4 if getattr(target, "engine", "torch") == "torch" else 0.7e-4
-    return 1000 + network.n_layers * per_layer, 400 + head * per_weight + target.cfg.vocab_size * 0.004
+    per_layer = 400 + 25 * size + network.weights_per_layer * (1.7 + 0.2 * size) * 1e-4
+    per_weight = 2e-4 if getattr(target, "engine", "torch") == "torch" else 0.7e-4
+    return 700 + network.n_layers * per_layer, 250 + head * per_weight + target.cfg.vocab_size * 0.004

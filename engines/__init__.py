@@ -12,7 +12,7 @@ import torch
 
 from config import LoadConfig, UserError, require
 from console import install_line, need, note
-from engines.folded import FoldedBlock, folded, view_as
+from engines.folded import FoldedBlock, folded, is_paired, view_as
 from model import DeepSeekFlashMini
 from zoo.blocks import BlockNetwork
 from zoo.dflash import DFlash
@@ -68,7 +68,7 @@ def start_engine(
 
 def start_drafting(drafter: Any, engine: str, device: torch.device, attn: str | None = None) -> Any:
     """A block drafter runs in torch. A draft model may be rounded unasked, as the output stays exact."""
-    if isinstance(drafter, DFlash) and device.type == "cpu" and drafter.blocks[0].attn.c % 2 == 0:
+    if isinstance(drafter, DFlash) and device.type == "cpu" and is_paired(drafter.blocks[0]):
         drafter.blocks = torch.nn.ModuleList(view_as(FoldedBlock, block).fold() for block in drafter.blocks)
     if isinstance(drafter, BlockNetwork):
         return drafter

@@ -21,15 +21,19 @@ PARTS = {DeepSeekFlashMini, Block, MLA, MLP, MoE, Router, MTP, RMSNorm, Linear, 
 VIEWS: WeakKeyDictionary[DeepSeekFlashMini, tuple[object, DeepSeekFlashMini]] = WeakKeyDictionary()
 
 
+def is_paired(block: Any) -> bool:
+    """Whether its cache rows can be read as complex numbers."""
+    return block.attn.c % 2 == 0
+
+
 def can_fold(model: DeepSeekFlashMini) -> bool:
     """Not if someone has hooked into the model or changed a part of it, as folding would pass that by."""
     weight, small = model.embed.weight, sum(w.numel() for w in model.parameters()) <= MOST_WEIGHTS
-    paired = model.cfg.kv_rank % 2 == 0  # so that a cache row can be read as complex numbers
     untouched = all(
         type(part) in PARTS and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
         for part in model.modules()
     )
-    return weight.is_cpu and weight.dtype == torch.float32 and small and paired and untouched
+    return weight.is_cpu and weight.dtype == torch.float32 and small and untouched and is_paired(model.blocks[0])
 
 
 def view_as(kind: type, module: nn.Module) -> Any:
@@ -44,19 +48,35 @@ def unit(x: Tensor, floor: Tensor) -> Tensor:
     return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot(floor)
 
 
+def gain(norm: Any) -> Tensor:
+    return norm.weight.detach() * len(norm.weight) ** 0.5
+
+
+def floor(norm: Any) -> Tensor:
+    return torch.tensor(len(norm.weight) * norm.eps).sqrt()
+
+
+def is_step(x: Tensor) -> bool:
+    """Whether x [b, s, d] is a step of decoding, which is all that the folded parts do themselves."""
+    return len(x) == 1 and x.shape[1] <= MoE.FEW_TOKENS and not torch.is_grad_enabled()
+
+
+class Wide:
+    """A matrix of many outputs in both layouts, as torch is over twice as fast with the right one for the tokens."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows, self.columns = rows, rows.T.contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.mm(self.columns) if len(x) < 4 else self.rows.mm(x.T).T
+
+
 class FoldedBlock(Block):
     @torch.no_grad()
     def fold(self) -> "FoldedBlock":
         """Matrices are kept as [inputs, outputs], by which one row multiplies fastest."""
         attn: Any = self.attn
         mlp = self.mlp
-
-        def gain(norm: Any) -> Tensor:
-            return norm.weight * len(norm.weight) ** 0.5
-
-        def floor(norm: Any) -> Tensor:
-            return torch.tensor(len(norm.weight) * norm.eps).sqrt()
-
         u_k, u_v = attn.kv_up.weight.unflatten(0, (attn.h, -1)).split([attn.n, attn.v], dim=1)
         q_n, q_r = attn.q_up.weight.unflatten(0, (attn.h, -1)).split([attn.n, attn.r], dim=1)
         queries = torch.cat([einsum("hnq,hnc->hcq", q_n, u_k), q_r], dim=1).flatten(0, 1) * attn.scale
@@ -68,9 +88,10 @@ class FoldedBlock(Block):
 
         parts = [mlp.experts, mlp.shared] if isinstance(mlp, MoE) else [mlp]
         gates_then_ups = [getattr(part, name).flatten(0, -2) for name in ("gate", "up") for part in parts]
-        self.gate_up_rows, self.mlp_gain = torch.cat(gates_then_ups), gain(self.mlp_norm)
-        self.gate_up = self.gate_up_rows.T.contiguous()
-        self.down = torch.cat([part.down.mT.flatten(0, -2) for part in parts])
+        self.gate_up, self.mlp_gain = Wide(torch.cat(gates_then_ups)), gain(self.mlp_norm)
+        self.down = (
+            torch.cat([part.down.mT.flatten(0, -2) for part in parts]).T.contiguous().T
+        )  # long sums run along rows
         # The shared experts follow the routed ones, with a share that is always 1.
         self.route = mlp.router.forward if isinstance(mlp, MoE) else None
         if isinstance(mlp, MoE):
@@ -81,8 +102,8 @@ class FoldedBlock(Block):
         return self
 
     def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
-        b, s, _ = x.shape
-        if rows is None or b > 1 or s > MoE.FEW_TOKENS or (mask is None and s > 1) or torch.is_grad_enabled():
+        s = x.shape[1]
+        if rows is None or not is_step(x) or (mask is None and s > 1):
             return super().forward(x, turns, mask, rows)
         (h, c), (floor, q_floor, kv_floor), x, rows = self.sizes, self.floors, x[0], rows[0]
         y, turn = unit(x, floor), torch.view_as_complex(turns)  # to rotate a pair is to multiply complex numbers
@@ -100,8 +121,7 @@ class FoldedBlock(Block):
         x = x.addmm(scores.softmax(-1).mm(rows[:, :c]).view(s, -1), self.out)
 
         y = unit(x, floor).mul_(self.mlp_gain)
-        # For a verify block, torch is over twice as fast with the wide matrix on the left.
-        gates, hidden = (y.mm(self.gate_up) if s < 3 else self.gate_up_rows.mm(y.T).T).chunk(2, dim=-1)
+        gates, hidden = self.gate_up(y).chunk(2, dim=-1)
         hidden = F.silu(gates).mul_(hidden)
         if self.route:
             shares = self.shares[:s].scatter(1, *self.route(y))
@@ -110,14 +130,27 @@ class FoldedBlock(Block):
 
 
 class FoldedHead(Linear):
-    """The head in both layouts, as `FoldedBlock` keeps its widest matrix."""
-
-    columns: Tensor
+    wide: Wide
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) > 1 or x.shape[1] > MoE.FEW_TOKENS or torch.is_grad_enabled():
-            return super().forward(x)
-        return (x[0].mm(self.columns) if x.shape[1] < 3 else self.weight.mm(x[0].T).T.contiguous())[None]
+        return self.wide(x[0]).contiguous()[None] if is_step(x) else super().forward(x)
+
+
+class FoldedMTP(MTP):
+    @torch.no_grad()
+    def fold(self) -> "FoldedMTP":
+        self.block = view_as(FoldedBlock, self.block).fold()
+        self.merging = (self.merge.weight * torch.cat([gain(self.token_norm), gain(self.hidden_norm)])).T.contiguous()
+        self.floor, self.gain = floor(self.norm), gain(self.norm)
+        return self
+
+    def forward(
+        self, hidden: Tensor, embedded: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None
+    ) -> Tensor:
+        if not is_step(hidden):
+            return super().forward(hidden, embedded, turns, mask, rows)
+        x = unit(torch.stack([embedded, hidden], dim=2), self.floor).flatten(2) @ self.merging
+        return unit(self.block.forward(x, turns, mask, rows), self.floor).mul_(self.gain)
 
 
 def folded(model: DeepSeekFlashMini) -> DeepSeekFlashMini:
@@ -129,10 +162,8 @@ def folded(model: DeepSeekFlashMini) -> DeepSeekFlashMini:
     if model not in VIEWS or VIEWS[model][0] != state:
         view = view_as(DeepSeekFlashMini, model)
         view.blocks = nn.ModuleList(view_as(FoldedBlock, block).fold() for block in model.blocks)
-        view.mtp = nn.ModuleList(view_as(MTP, module) for module in model.mtp)
-        for module in view.mtp:
-            module.block = view_as(FoldedBlock, module.block).fold()
+        view.mtp = nn.ModuleList(view_as(FoldedMTP, module).fold() for module in model.mtp)
         view.head = view_as(FoldedHead, model.head)
-        view.head.columns = model.head.weight.detach().T.contiguous()
+        view.head.wide = Wide(model.head.weight.detach())
         VIEWS[model] = state, view
     return VIEWS[model][1]

@@ -18,13 +18,13 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 
 from engines.jit import borrowed, inlined, kernel, threaded
-from engines.simd import LANES, fma, load, load_factor, load_one, prefetch, splat, store, times, totals
+from engines.simd import LANES, fma, item_size, load, load_float, load_one, prefetch, splat, store, times, totals
 
-ROWS = 3  # weight rows in a tile
 GROUP = 64  # int8 weights that share a scale
 THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
+LINE = 64  # bytes that the cache fetches together
 AHEAD = 1024  # bytes of weights that are asked for before they are needed
-PARTS = 16  # into which a threaded product is cut
+PARTS = 24  # into which a threaded product is cut
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
 
 
@@ -66,104 +66,116 @@ def fma3(three: Any, one: Any, sums: Any) -> Any:
 
 
 @inlined
+def advance(sums: Any, x: Array, tokens: Any, at: int, w: Array, rows: Any, skip: int) -> Any:
+    """Eight more columns. Each weight is loaded and widened once, and then serves every token."""
+    three = load(w, rows[0], at + skip), load(w, rows[1], at + skip), load(w, rows[2], at + skip)
+    a, b = fma3(three, load(x, tokens[0], at), sums[0]), fma3(three, load(x, tokens[1], at), sums[1])
+    return a, b, fma3(three, load(x, tokens[2], at), sums[2]), fma3(three, load(x, tokens[3], at), sums[3])
+
+
+@inlined
 def times3(a: Any, b: Any) -> Any:
     return times(a[0], b[0]), times(a[1], b[1]), times(a[2], b[2])
 
 
 @inlined
-def put(out: Array, token: int, rows: Any, sums: Any) -> None:
-    out[token, rows[0]], out[token, rows[1]], out[token, rows[2]] = totals(sums)
+def rescaled(sums: Any, w: Array, rows: Any, at: int) -> Any:
+    factors = splat(load_float(w, rows[0], at)), splat(load_float(w, rows[1], at)), splat(load_float(w, rows[2], at))
+    return times3(sums[0], factors), times3(sums[1], factors), times3(sums[2], factors), times3(sums[3], factors)
 
 
 @inlined
-def tile(x: Array, w: Array, out: Array, token: int, row: int, gap: int, last: int, n: int) -> None:
-    """Dot products of 3 weight rows, `gap` apart, with n <= 4 tokens, as far as whole vectors go.
+def put(out: Array, token: int, rows: Any, sums: Any) -> None:
+    line, (a, b, c) = np.uintp(token), totals(sums)  # unsigned, or each index is tested for being negative
+    out[line, np.uintp(rows[0])], out[line, np.uintp(rows[1])], out[line, np.uintp(rows[2])] = a, b, c
 
-    Each weight is loaded and widened once and then serves n tokens. Twelve running sums, three
-    weights and one token fill AVX2's sixteen registers. Callers give a constant n, so the compiler
-    drops the sums that are never stored.
+
+@inlined
+def tile(x: Array, w: Array, out: Array, token: int, rows: Any, n: int) -> None:
+    """Dot products of 3 weight rows with n <= 4 tokens, as far as whole vectors go.
+
+    Twelve running sums, three weights and one token fill AVX2's sixteen registers. Callers give a
+    constant n, so the compiler drops the sums that are never stored.
     """
-    i, j, k = rows = np.uintp(row), np.uintp(min(row + gap, last)), np.uintp(min(row + 2 * gap, last))
-    zero = splat(f32(0))
-    a = b = c = d = (zero, zero, zero)
-    width, rounded, ahead = x.shape[1], w.itemsize == 1, AHEAD // w.itemsize
-    first = skip = 0  # weights that are not rounded are all one group, with no factors to skip
-    while first < width:
-        end = first + GROUP if rounded else width
-        for vector in range(first // LANES, min(end, width) // LANES):
-            at = vector * LANES
-            prefetch(w, row + min(vector & 3, 2) * gap, at + skip + ahead)  # each of the three streams in turn
-            ws = load(w, i, at + skip), load(w, j, at + skip), load(w, k, at + skip)
-            a = fma3(ws, load(x, token, at), a)
-            b = fma3(ws, load(x, token + min(1, n - 1), at), b)
-            c = fma3(ws, load(x, token + min(2, n - 1), at), c)
-            d = fma3(ws, load(x, token + n - 1, at), d)
-        if rounded:
-            at = end + skip
-            factors = splat(load_factor(w, i, at)), splat(load_factor(w, j, at)), splat(load_factor(w, k, at))
-            a, b, c, d = times3(a, factors), times3(b, factors), times3(c, factors), times3(d, factors)
-        first, skip = end, skip + 4
-    put(out, token, rows, a)
+    tokens, zero = (token, token + min(1, n - 1), token + min(2, n - 1), token + n - 1), splat(f32(0))
+    zeros, width, size = (zero, zero, zero), x.shape[1], item_size(w)
+    sums, skip = (zeros, zeros, zeros, zeros), 0  # `skip` is the bytes of int8 factors passed so far
+    for first in range(0, width - GROUP + 1, GROUP):
+        for vector in range(GROUP // LANES):
+            at = first + vector * LANES
+            if vector * LANES * size % LINE == 0:
+                prefetch(w, rows[0], at + skip + AHEAD // size)
+                prefetch(w, rows[1], at + skip + AHEAD // size)
+                prefetch(w, rows[2], at + skip + AHEAD // size)
+            sums = advance(sums, x, tokens, at, w, rows, skip)
+        if size == 1:
+            sums, skip = rescaled(sums, w, rows, first + skip + GROUP), skip + 4
+    for at in range(width - width % GROUP, width - LANES + 1, LANES):  # a last group that is not whole
+        sums = advance(sums, x, tokens, at, w, rows, skip)
+    if size == 1 and width % GROUP:
+        sums = rescaled(sums, w, rows, w.shape[1] - 4)
+    put(out, token, rows, sums[0])
     if n > 1:
-        put(out, token + 1, rows, b)
+        put(out, token + 1, rows, sums[1])
     if n > 2:
-        put(out, token + 2, rows, c)
+        put(out, token + 2, rows, sums[2])
     if n > 3:
-        put(out, token + 3, rows, d)
+        put(out, token + 3, rows, sums[3])
 
 
 @kernel
-def matmul(x: Array, w: Array, out: Array, begin: int, end: int) -> None:
-    """out[:, begin:end] = x @ w[begin:end].T
+def matmul(x: Array, w: Array, out: Array, part: int, parts: int) -> None:
+    """One part of out = x @ w[: out's width].T
 
     Tokens are the inner loop, so weights come from memory once and from the cache after that.
     A tile takes one row from each third of the weights. Memory is then read as three long streams,
     which it serves about a quarter faster than the short ones of neighbouring rows.
     """
-    tokens, width = x.shape
-    gap = (end - begin + ROWS - 1) // ROWS  # where that overshoots, tiles repeat the last row
+    (tokens, width), count = x.shape, out.shape[1]
+    third = (count + 2) // 3
+    begin, end = third * part // parts, third * (part + 1) // parts
     batch = max(12, L2_FLOATS // width // 4 * 4)
     for first in range(0, tokens, batch):
         last = min(first + batch, tokens)
-        for row in range(begin, begin + gap):
-            token = first
+        for row in range(begin, end):
+            second = row + third if row + third < count else row  # a tile that is short of rows repeats one
+            token, rows = first, (row, second, second + third if second + third < count else row)
             while token < last:
                 left = last - token
                 if left == 1:
-                    tile(x, w, out, token, row, gap, end - 1, 1)
+                    tile(x, w, out, token, rows, 1)
                     token += 1
                 elif left == 2:
-                    tile(x, w, out, token, row, gap, end - 1, 2)
+                    tile(x, w, out, token, rows, 2)
                     token += 2
                 elif left == 3 or left == 5 or left == 6:  # even tiles keep more sums in flight
-                    tile(x, w, out, token, row, gap, end - 1, 3)
+                    tile(x, w, out, token, rows, 3)
                     token += 3
                 else:
-                    tile(x, w, out, token, row, gap, end - 1, 4)
+                    tile(x, w, out, token, rows, 4)
                     token += 4
 
     for at in range(width - width % LANES, width):  # the columns that fill no vector
-        for row in range(begin, end):
-            weight = load_one(w, row, at)
-            if w.itemsize == 1:
-                weight = load_one(w, row, at + at // GROUP * 4) * load_factor(w, row, w.shape[1] - 4)
-            for token in range(tokens):
-                out[token, row] += x[token, at] * weight
+        for first in range(begin, end):
+            for row in range(first, count, third):
+                weight = load_one(w, row, at)
+                if item_size(w) == 1:
+                    weight = load_one(w, row, at + at // GROUP * 4) * load_float(w, row, w.shape[1] - 4)
+                for token in range(tokens):
+                    out[token, row] += x[token, at] * weight
 
 
 @threaded
 def matmul_on_all_cores(x: Array, w: Array, out: Array) -> None:
-    rows = len(w)
-    share = (rows + PARTS * ROWS - 1) // (PARTS * ROWS) * ROWS
     for part in prange(PARTS):
-        matmul(borrowed(x), borrowed(w), borrowed(out), min(part * share, rows), min((part + 1) * share, rows))
+        matmul(borrowed(x), borrowed(w), borrowed(out), np.intp(part), PARTS)
 
 
 @kernel
 def linear(x: Array, w: Array) -> Array:
     """x @ w.T"""
     out = np.empty((len(x), len(w)), f32)
-    matmul(x, w, out, 0, len(w))
+    matmul(x, w, out, 0, 1)
     return out
 
 
@@ -236,7 +248,7 @@ def columns(x: Array, first: int, count: int) -> Array:
 def paste(target: Array, at: int, source: Array, first: int, count: int) -> None:
     """target[:, at : at + count] = source[:, first : first + count]"""
     for i in range(len(source)):
-        for k in range(np.uintp(count)):  # unsigned, or each index is tested for being negative
+        for k in range(np.uintp(count)):
             target[i, np.uintp(at) + k] = source[i, np.uintp(first) + k]
 
 
@@ -285,7 +297,7 @@ def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, h
     for first in range(0, len(queries), 24):  # a few lines at a time, so that the scores stay small
         last = min(first + 24, len(queries))
         scores = np.empty((last - first, start + (last - 1) // heads + 1), f32)
-        matmul(queries[first:last], keys, scores, 0, scores.shape[1])
+        matmul(queries[first:last], keys, scores, 0, 1)
         for line in range(last - first):
             softmax(scores[line], start + (first + line) // heads + 1, f32(scale))
         blend(scores, values, out[first:last])

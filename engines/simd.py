@@ -60,6 +60,12 @@ def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
 
 
 @intrinsic
+def item_size(typing: Any, matrix: Any) -> Any:
+    """matrix.itemsize, as a constant that the compiler can reason from."""
+    return types.intp(matrix), lambda context, *_: context.get_constant(types.intp, matrix.dtype.bitwidth // 8)
+
+
+@intrinsic
 def load(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     """matrix[row, column : column + 8], as float32."""
 
@@ -81,7 +87,7 @@ def load_one(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def load_factor(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+def load_float(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     """The float32 whose bytes begin at matrix[row, column]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
