@@ -130,6 +130,12 @@ def speculative_tokens(
     if len(history) > 1:
         drafter.observe(step(model, history.tokens[:-1], cache, n_logits=0, taps=taps)[0])
     while True:
+        for _ in range(pace.rest()):  # plain steps, while drafting does not pay
+            hidden, logits = step(model, history.tokens[-1:], cache, n_logits=1, taps=taps)
+            drafter.observe(hidden)
+            history.append(rng.choose(probabilities(logits[0], history), len(history)))
+            yield history.tokens[-1]
+
         # Draft, leaving room for the one token that every round adds by itself.
         start, q = len(history), []
         for draft, distribution in islice(drafter.propose(history, rng), min(pace.next_length(), history.room - 1)):
@@ -236,7 +242,7 @@ class Generator:
         pace = choose_pace(spec.draft_length, model, drafter)
         watchers: list[Callable[[Round], None]] = [completion.count]
         if trace:
-            watchers.append(Trace(self.tokenizer, verify))
+            watchers.append(Trace(self.tokenizer, verify, completion.rounds))
         completion.tokens = speculative_tokens(model, history, rng, drafter, RULES[verify], pace, watchers)
         return completion
 

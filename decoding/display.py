@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import unicodedata
+from collections.abc import Sized
 from typing import Any
 
 from console import note
@@ -16,7 +17,8 @@ The drafter guesses tokens, each with probability q. One pass of the model gives
   accepted   the draft stands{accepting}
   rejected   the first draft that does not; those after it are dropped
   corrected  drawn in its place{correcting}
-  extra      no draft was rejected, so the same pass gives one more token from p"""
+  extra      no draft was rejected, so the same pass gives one more token from p
+A round that is not shown was a plain step, taken while drafting did not pay."""
 
 
 def summary(meta: dict[str, Any]) -> str:
@@ -33,8 +35,8 @@ def summary(meta: dict[str, Any]) -> str:
 
 
 class Trace:
-    def __init__(self, tokenizer: Tokenizer, rule: str) -> None:
-        self.tokenizer, self.rounds = tokenizer, 0
+    def __init__(self, tokenizer: Tokenizer, rule: str, rounds: Sized) -> None:
+        self.tokenizer, self.rounds = tokenizer, rounds
         self.colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         accepting, correcting = {
             "rejection": (": always if p >= q, else with chance p/q", ", from where p exceeds q"),
@@ -45,9 +47,8 @@ class Trace:
         note(LEGEND.format(accepting=accepting, correcting=correcting))
 
     def __call__(self, round: Round) -> None:
-        self.rounds += 1
         kept, count = round.accepted, len(round.drafts)
-        lines = [f"\nround {self.rounds}: {kept} of {count} drafts accepted"]
+        lines = [f"\nround {len(self.rounds)}: {kept} of {count} drafts accepted"]
         for i, draft in enumerate(round.drafts):
             lines.append(self.row("accepted" if i < kept else "rejected" if i == kept else "dropped", draft, round, i))
         lines.append(self.row("extra" if kept == count else "corrected", round.token, round, kept))

@@ -11,11 +11,15 @@ from config import require
 from decoding.interfaces import Drafter, Model, Round
 
 LONGEST = 8
+BOOKKEEPING = 30  # what a round costs beside its steps, in the units of `step_cost`
 
 
 class FixedPace:
     def __init__(self, length: int) -> None:
         self.length = length
+
+    def rest(self) -> int:
+        return 0
 
     def next_length(self) -> int:
         return self.length
@@ -29,13 +33,13 @@ class AutoPace:
 
     HOPE = 0.8  # the chance that is assumed at first
     MEMORY = 0.97  # per round with drafts
-    TRIALS = 0.02  # when drafting does not pay, this share of the time still goes on it: the text may change
+    TRIALS = 0.01  # when drafting does not pay, this share of the time still goes on it: the text may change
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
+        round_cost += BOOKKEEPING
         self.costs = [step_cost(target, n + 1) + n * draft_cost + (n > 0) * round_cost for n in range(longest + 1)]
-        self.accepted, self.judged, self.hoped = 0.0, 0.0, 8.0  # the hope counts for as much as that many drafts
-        self.idle, self.patience = 0, (self.costs[1] / self.costs[0] - 1) / self.TRIALS
-        self.length = self.best_length()
+        self.accepted, self.judged, self.hoped = 0.0, 0.0, 12.0  # the hope counts for as much as that many drafts
+        self.length, self.promising = self.best_length(), False
 
     def best_length(self) -> int:
         chance, tokens, rates = (self.accepted + self.HOPE * self.hoped) / (self.judged + self.hoped), 0.0, []
@@ -44,20 +48,23 @@ class AutoPace:
             rates.append(tokens / cost)
         return rates.index(max(rates))
 
+    def rest(self) -> int:
+        """Plain steps to take before the next round: enough, if it is only a trial, to make its cost small."""
+        return 0 if self.length or self.promising else round((self.costs[1] / self.costs[0] - 1) / self.TRIALS)
+
     def next_length(self) -> int:
-        return self.length or int(self.idle >= self.patience)
+        return self.length or 1
 
     def update(self, round: Round) -> None:
+        self.promising = round.accepted > 0
         if not round.drafts:
-            self.idle += 1
             return
         # The chance that each draft had says more than how its coin fell.
         judged = zip(round.drafts[: round.accepted + 1], round.p, round.q, strict=False)
         chances = [min(1.0, p.item(draft) / q.item(draft)) for draft, p, q in judged]
         self.accepted = self.MEMORY * self.accepted + sum(chances)
         self.judged = self.MEMORY * self.judged + len(chances)
-        self.hoped *= self.MEMORY if round.accepted else 0.5
-        self.idle = self.idle if round.accepted and not self.length else 0  # a good trial earns another
+        self.hoped *= self.MEMORY if chances[0] > 0.01 else 0.5  # a guess with no chance at all is telling
         self.length = self.best_length()
 
 
