@@ -3,8 +3,12 @@
 python -m benchmarks.train_rate --preset mini --data my_text.txt
 """
 
+import math
 import resource
+from dataclasses import replace
 from tempfile import TemporaryDirectory
+
+import torch
 
 import cli
 from benchmarks.timing import arithmetic_rate, median_seconds
@@ -29,17 +33,21 @@ def operations(run: Run) -> tuple[float, float]:
 
 
 def main() -> None:
-    flags = cli.Flags(__doc__, DataConfig, StartConfig, TrainConfig, ModelConfig)
+    flags = cli.Flags(__doc__, DataConfig, StartConfig, TrainConfig, ModelConfig, RunConfig)
     with TemporaryDirectory() as folder:
-        run = new_run(flags, RunConfig(out=folder), Team("cpu"))
+        run = new_run(flags, replace(options := flags.build(RunConfig), out=folder), Team(options.device))
         objective = JointLoss(run.model, run.cfg)
-        time, peak = (
-            median_seconds(lambda: train_step(run, objective), 9),
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-        )
-    limit, (model, muon) = arithmetic_rate(), operations(run)
+        if options.compile:
+            objective.compile()
+        median_seconds(lambda: train_step(run, objective), 3)
+        device, per_step = run.team.device, run.tokens / 4
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1e3
+        peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else peak
+        # By turns, as the machine's speed may drift.
+        laps = [(median_seconds(lambda: train_step(run, objective), 3), arithmetic_rate(device)) for _ in range(5)]
+    (time, limit), (model, muon) = sorted(laps, key=math.prod)[2], operations(run)
     print(
-        f"{run.tokens / 10 / time:,.0f} tokens/s, peak memory {peak / 1e3:,.0f} MB; "
+        f"{per_step / time:,.0f} tokens/s, peak memory {peak / 1e6:,.0f} MB; "
         f"of torch's {limit / 1e9:.0f} GFLOP/s, "
         f"the model's products reach {model / time / limit:.0%}, and with Muon's {(model + muon) / time / limit:.0%}"
     )
