@@ -12,7 +12,6 @@ import torch
 from config import SampleConfig
 from console import progress_bar
 
-MOST_CACHE_BYTES = 2**31
 # For a model that cannot write from nothing, when --prompts gives it none.
 TOPICS = (
     "Explain how bread rises.", "Write a short Python function, and say what it does.", "Plan a weekend trip.",
@@ -57,12 +56,10 @@ def write_freely(
 ) -> list[tuple[list[int], int]]:
     """Texts that need no prompt are all as long as each other at every step, so many can be written at once."""
     one = model.new_cache(limit).rows
-    count = max(1, min(-(-n_tokens // limit), 4096 if one.is_cuda else 128, MOST_CACHE_BYTES // one.nbytes))
-    cache, cfg, ends = (
-        model.new_cache(limit, count),
-        SampleConfig(),
-        torch.tensor([*tokenizer.eos_ids], device=one.device),
-    )
+    most, room = (4096, torch.cuda.get_device_properties(one.device).total_memory // 8) if one.is_cuda else (128, 2**31)
+    count = max(1, min(-(-n_tokens // limit), most, room // one.nbytes))
+    cache, cfg = model.new_cache(limit, count), SampleConfig()
+    ends = torch.tensor([*tokenizer.eos_ids], device=one.device)
     rng = torch.Generator(one.device).manual_seed(int(np.random.default_rng(seeds).integers(2**63)))
     tokens = [torch.tensor(tokenizer.encode("", bos=True), device=one.device).expand(count, -1)]
     opening = torch.ones(count, 1, dtype=torch.bool, device=one.device)
