@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from config import UserError, require
@@ -37,6 +38,14 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its largest
+
+
+def empty_weights(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """As `torch.empty`. NumPy asks Linux for huge pages from 4 MB up, and a step reads those a tenth faster."""
+    if (size := math.prod(shape) * dtype.itemsize) < 2**22:
+        return torch.empty(shape, dtype=dtype)
+    memory = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)  # from a cache line
 
 
 def require_compiler(flag: str) -> None:

@@ -11,7 +11,7 @@ from config import UserError, require
 from console import need, progress_bar
 from dataio import checkpoint
 from dataio.hub_tokenizer import HubTokenizer
-from devices import memory_bytes
+from devices import empty_weights, memory_bytes
 from zoo import deepseek_hf
 from zoo.llama import MODEL_TYPES, Llama, LlamaConfig
 
@@ -78,7 +78,7 @@ def load_tokenizer(repository: Repository) -> HubTokenizer:
 
 
 def load_weights(repository: Repository) -> dict[str, Tensor]:
-    """Mapped from the files in the type they were stored in, and not copied."""
+    """In the type they were stored in."""
     safetensors = need("safetensors", "hub", "reading safetensors")
     index = repository.json("model.safetensors.index.json", required=False)
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
@@ -92,10 +92,12 @@ def load_weights(repository: Repository) -> dict[str, Tensor]:
         for path in paths:
             try:
                 with safetensors.safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        weights[name] = weight = file.get_tensor(name)
-                        weight.flatten()[::1024].clone()  # touch each page now, so that the first token need not
-                        bar.update(weight.nbytes)
+                    names = list(file.keys())
+                for name in names:
+                    with safetensors.safe_open(path, "pt") as file:  # anew, or all that was read would stay mapped
+                        stored = file.get_tensor(name)
+                        weights[name] = empty_weights(stored.shape, stored.dtype).copy_(stored)
+                    bar.update(stored.nbytes)
             except safetensors.SafetensorError:
                 raise UserError(f"{path} is cut short or damaged; download it again") from None
     return weights

@@ -1,7 +1,7 @@
 """zoo/llama.py's forward step over the kernels in kernels.py.
 
 These models are large, so a call from Python for each layer costs nothing by comparison, and the
-weights can stay where they are, mapped from their files.
+weights can stay where they were loaded.
 """
 
 from collections import namedtuple

@@ -17,13 +17,14 @@ from numba import prange
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
+from devices import empty_weights
 from engines.jit import borrowed, inlined, kernel, threaded
 from engines.simd import LANES, fma, item_size, load, load_float, load_one, prefetch, splat, store, times, totals
 
 GROUP = 64  # int8 weights that share a scale
 THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
 LINE = 64  # bytes that the cache fetches together
-AHEAD = 1024  # bytes of weights that are asked for before they are needed
+AHEAD = 384  # bytes of weights that are asked for before they are needed
 PARTS = 24  # into which a threaded product is cut
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
 
@@ -42,7 +43,7 @@ def as_int8(tensor: torch.Tensor) -> Array:
     into a running sum after each group, it keeps that sum in the right units at no cost for each weight.
     """
     rows, groups = tensor.detach().flatten(0, -2), -(-tensor.shape[-1] // GROUP)
-    out = torch.empty(len(rows), groups, GROUP + 4, dtype=torch.int8)
+    out = empty_weights((len(rows), groups, GROUP + 4), torch.int8)
     for part, out_part in zip(rows.split(128), out.split(128), strict=True):  # a few at a time, in the cache
         if part.numel():
             part = F.pad(part.float(), (0, -part.shape[1] % GROUP)).unflatten(1, (groups, GROUP))
@@ -67,7 +68,7 @@ def fma3(three: Any, one: Any, sums: Any) -> Any:
 
 @inlined
 def advance(sums: Any, x: Array, tokens: Any, at: int, w: Array, rows: Any, skip: int) -> Any:
-    """Eight more columns. Each weight is loaded and widened once, and then serves every token."""
+    """One more vector of columns. Each weight is loaded and widened once, and then serves every token."""
     three = load(w, rows[0], at + skip), load(w, rows[1], at + skip), load(w, rows[2], at + skip)
     a, b = fma3(three, load(x, tokens[0], at), sums[0]), fma3(three, load(x, tokens[1], at), sums[1])
     return a, b, fma3(three, load(x, tokens[2], at), sums[2]), fma3(three, load(x, tokens[3], at), sums[3])

@@ -1,8 +1,8 @@
-"""A vector of eight floats for Numba, which has no such type. Skip this file on a first reading.
+"""A vector of floats for Numba, which has no such type. Skip this file on a first reading.
 
 A compiler will vectorise one dot product by itself, but not keep twelve in registers at once.
-These few operations let kernels.py say so. They emit plain LLVM vector code, which becomes AVX2 on
-x86 and pairs of NEON registers on Arm. Nothing here checks bounds.
+These few operations let kernels.py say so. They emit plain LLVM vector code, which becomes AVX2 or
+AVX-512 on x86, and pairs of NEON registers on Arm. Nothing here checks bounds.
 
 NumPy has no bfloat16 and Numba no float16, so such weights travel as their bits: uint16 stands
 for bfloat16, and int16 for float16. For int8, see `kernels.as_int8`.
@@ -11,18 +11,19 @@ for bfloat16, and int16 for float16. For int8, see `kernels.as_int8`.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
+from numba import config, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
 
-LANES = 8
+FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in FEATURES else 8
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS = ir.VectorType(FLOAT, LANES)
 
 
 class VectorType(types.Type):
     def __init__(self) -> None:
-        super().__init__("float32x8")
+        super().__init__(f"float32x{LANES}")
 
 
 @register_model(VectorType)
@@ -67,7 +68,7 @@ def item_size(typing: Any, matrix: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """matrix[row, column : column + 8], as float32."""
+    """matrix[row, column : column + LANES], as float32."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return widened(builder, address(context, builder, signature, args), matrix.dtype, LANES)
@@ -98,7 +99,7 @@ def load_float(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
-    """matrix[row, column : column + 8] = value"""
+    """matrix[row, column : column + LANES] = value"""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(
@@ -124,7 +125,7 @@ def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 @intrinsic
 def splat(typing: Any, number: Any) -> Any:
-    """Eight copies of a number."""
+    """A number in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = builder.insert_element(FLOATS(None), args[0], INT(0))
@@ -139,7 +140,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v8f32"), args)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), args)
 
     return vector(vector, vector, vector), emit
 
@@ -158,7 +159,9 @@ def totals(typing: Any, three: Any) -> Any:
         def fold(a: Any, b: Any, left: list[int], gap: int) -> Any:
             return builder.fadd(shuffle(builder, a, b, left), shuffle(builder, a, b, [lane + gap for lane in left]))
 
-        a, b, c = cgutils.unpack_tuple(builder, args[0])
+        a, b, c = (
+            fold(v, v, [*range(8)], 8) if LANES == 16 else v for v in cgutils.unpack_tuple(builder, args[0])
+        )
         evens = [0, 2, 8, 10, 4, 6, 12, 14]
         halves = fold(fold(a, b, evens, 1), fold(c, c, evens, 1), evens, 1)
         sums = fold(halves, halves, [0, 1, 2, 3], 4)
