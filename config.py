@@ -26,7 +26,10 @@ def flag(name: str) -> str:
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
-    """A field with its help text and its limits: `min`, `above`, `max` or `choices`."""
+    """A field with its help text and its limits: `min`, `above`, `max` or `choices`.
+
+    For the command line, `nargs` lets a flag take several values, and `text` marks one as free text.
+    """
     return field(default=default, metadata={"help": help, **limits})
 
 

@@ -2,7 +2,7 @@
 
     python generate.py --prompt "Once upon a time"
     python generate.py --prompt "Once upon a time" --spec
-    python generate.py --prompt "Once upon a time" --trace --max-new-tokens 20
+    python generate.py --prompt "Once upon a time" --trace --draft-length 3 --max-new-tokens 20
 
 A model can score five tokens in little more time than one. So a cheap drafter guesses ahead, the
 model checks all the guesses in one pass, and a rule keeps just so many of them that the text has
@@ -44,7 +44,7 @@ from engines import choose_engine, compile_ahead, for_request, quickest, start_d
 def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[int]:
     """One pass for each token. The caller decides when to stop.
 
-    A draw names its position so that the match rule can repeat it exactly (see `SharedNoise`).
+    A draw names its position so that speculation can repeat it exactly, as `--verify match` does.
     """
     cache = model.new_cache(history.capacity)
     while True:
@@ -83,30 +83,30 @@ class MTPDrafter:
 
     def __init__(self, model: Model, capacity: int) -> None:
         require(model.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
-        self.model, self.cost = model, step_cost(model, 1, mtp=True)
+        self.model, self.cost = model, step_cost(model, 1, mtp=True)  # a draft's cost, for choosing how many
         self.caches = [model.new_cache(capacity, mtp=True) for _ in range(model.cfg.n_mtp)]
         self.inputs = self.caches[0].rows.new_empty(model.cfg.n_mtp, 1, capacity, model.cfg.dim)  # each one's states
-        self.rows = 0  # states that the trunk has given: one for each token but the newest
+        self.settled = 0  # states that the trunk has given: one for each token but the newest
 
     def observe(self, hidden: Tensor) -> None:
         # Rows made from a draft go even if it was accepted, to be made again from the trunk's true states.
         for depth, cache in enumerate(self.caches):
-            cache.length = min(cache.length, max(0, self.rows - depth))
-        self.inputs[0, :, self.rows : self.rows + hidden.shape[1]] = hidden
-        self.rows += hidden.shape[1]
+            cache.length = min(cache.length, max(0, self.settled - depth))
+        self.inputs[0, :, self.settled : self.settled + hidden.shape[1]] = hidden
+        self.settled += hidden.shape[1]
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """The loop appends each draft to `history` before it asks for the next."""
-        if not self.rows:  # a prompt of one token has left no state to draft from
+        if not self.settled:  # a prompt of one token has left no state to draft from
             return
         for depth, cache in enumerate(self.caches):
-            lacking = slice(cache.length, self.rows)
+            lacking = slice(cache.length, self.settled)
             hidden, q = self.predict(self.inputs[depth, :, lacking], history, depth)
             if depth + 1 < len(self.caches):
                 self.inputs[depth + 1, :, lacking] = hidden
             yield rng.choose(q, len(history)), q
         while True:  # out of modules: the last one's own output stands in for the state it should get
-            hidden, q = self.predict(hidden[:, -1:], history, depth)
+            hidden, q = self.predict(hidden[:, -1:], history, len(self.caches) - 1)
             yield rng.choose(q, len(history)), q
 
     def predict(self, hidden: Tensor, history: History, depth: int) -> tuple[Tensor, Distribution]:
@@ -126,16 +126,10 @@ def speculative_tokens(
 
     `pace` says how many drafts to ask for. `watchers` are shown each round, to count or print it.
     """
-    cache, taps = model.new_cache(history.capacity), getattr(drafter, "taps", ())
+    cache, taps = model.new_cache(history.capacity), getattr(drafter, "taps", ())  # layers that it would rather read
     if len(history) > 1:
         drafter.observe(step(model, history.tokens[:-1], cache, n_logits=0, taps=taps)[0])
     while True:
-        for _ in range(pace.rest()):  # plain steps, while drafting does not pay
-            hidden, logits = step(model, history.tokens[-1:], cache, n_logits=1, taps=taps)
-            drafter.observe(hidden)
-            history.append(rng.choose(probabilities(logits[0], history), len(history)))
-            yield history.tokens[-1]
-
         # Draft, leaving room for the one token that every round adds by itself.
         start, q = len(history), []
         for draft, distribution in islice(drafter.propose(history, rng), min(pace.next_length(), history.room - 1)):
@@ -155,13 +149,20 @@ def speculative_tokens(
         accepted, token = rule(drafts, q, p, rng, start)
         history.truncate(start + accepted)
         cache.length = start + accepted
-        drafter.observe(hidden[:, : accepted + 1] if accepted < len(drafts) else hidden)
+        drafter.observe(hidden[:, : accepted + 1])
         history.append(token)
 
         outcome = Round(drafts, q, p, accepted, token)
         for watch in (pace.update, *watchers):
             watch(outcome)
         yield from history.tokens[start:]
+
+        # If drafting has not been paying, take plain steps for a while.
+        for _ in range(pace.rest()):
+            hidden, logits = step(model, history.tokens[-1:], cache, n_logits=1, taps=taps)
+            drafter.observe(hidden)
+            history.append(rng.choose(probabilities(logits[0], history), len(history)))
+            yield history.tokens[-1]
 
 
 RULES: dict[str, Rule] = {"rejection": rejection_rule, "block": block_rule, "match": match_rule, "topp": topp_rule}

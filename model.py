@@ -98,7 +98,10 @@ class Cache:
 
 
 def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
-    """[s, t]: new token i stands at position start + i, and sees no further than itself."""
+    """[s, t]: new token i stands at position start + i, and sees no further than itself.
+
+    None stands for the usual triangle of a sequence that begins at 0, which attention does faster unaided.
+    """
     return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start else None
 
 
@@ -161,7 +164,8 @@ class MLA(nn.Module):
 
             q·(U_K c) = (U_Kᵀ q)·c            Σ a (U_V c) = U_V (Σ a c)
 
-        U_K and U_V now touch the s new tokens only, and every head attends to the cache as it lies.
+        Here a is an attention weight. U_K and U_V now touch the s new tokens only, and every head
+        attends to the cache as it lies.
         """
         u_k, u_v = self.kv_up.weight.unflatten(0, (self.h, -1)).split([self.n, self.v], dim=1)
         queries = torch.cat([einsum("bhsn,hnc->bhsc", q_n, u_k), q_r], dim=-1)
@@ -262,7 +266,7 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         chosen, weights = self.router(x)
-        tokens = x.flatten(0, 1)
+        tokens = x.flatten(0, 1)  # from here on, s counts the tokens of the whole batch
         mix = self.mix_all if len(tokens) <= self.FEW_TOKENS else self.mix_chosen
         return self.shared(x) + mix(tokens, chosen.flatten(0, 1), weights.flatten(0, 1).to(x.dtype)).view_as(x)
 
@@ -341,7 +345,7 @@ class DeepSeekFlashMini(nn.Module):
         """Read tokens [b, s] on top of a cache.
 
         Returns their final states [b, s, d] and the logits of the last `n_logits` (default: all).
-        With `taps`, the states are instead those after that many layers: [b, s, taps, d].
+        A block drafter wants inner states: `taps=(2, 5)` gives those after 2 and 5 layers, as [b, s, 2, d].
         """
         states = [F.embedding(tokens, self.embed.weight)]
         turns, mask, rows = self.place(states[0], cache, len(self.blocks))

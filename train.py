@@ -125,13 +125,13 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Run], dict[str, Any]
 
     `Run` (training/run.py) holds the batches, the optimisers and the clock, and does the saving.
     """
-    objective = run.team.share(objective.train())
+    objective = run.team.share(objective.train())  # in DDP, if torchrun started several processes
     if run.options.compile:
         objective.compile()
     for _ in run.steps():
         loss = train_step(run, objective)
-        due = run.finish_step(loss)
-        run.record(loss, evaluate(run) if due and run.team.leads else None, score)
+        evaluation_due = run.finish_step(loss)
+        run.record(loss, evaluate(run) if evaluation_due and run.team.leads else None, score)
     run.team.disband()
     if run.progress() >= 1:
         note(f"best {score} {run.at.best:.3f}; try: python generate.py {run.flags_to_try()}")

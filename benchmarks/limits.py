@@ -7,10 +7,12 @@ python -m benchmarks.limits int8 MODEL TEXT_FILE
 
 import math
 import resource
+import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -28,6 +30,15 @@ from model import DeepSeekFlashMini, draw_weights
 WINDOWS, WINDOW = 4, 512  # of text, for perplexity
 
 
+def side_by_side(generator: Generator, prompt: str, sample: int, drafters: list[str | None]) -> list[float]:
+    """Each one's seconds. They take turns every few tokens, as the machine drifts by more than they differ."""
+    completions = [generator.stream(prompt, sample, draft=name, ignore_eos=True) for name in drafters]
+    while not all(completion.finish_reason for completion in completions):
+        for completion in completions:
+            list(islice(completion, 16))
+    return [completion.seconds for completion in completions]
+
+
 def drafters() -> None:
     """The bundled model with an MTP head of random weights, and other drafters that know nothing."""
     model, tokenizer = checkpoint.unpack(checkpoint.read("bundled"), "bundled")
@@ -38,14 +49,12 @@ def drafters() -> None:
     small = DeepSeekFlashMini(replace(model.cfg, n_layers=2, n_mtp=0)).bfloat16().float().eval()
     names = ["mtp", "ngram", "dflash:untrained", "random model"]
     print("| engine | " + " | ".join(names) + " |\n" + "| --- " * (len(names) + 1) + "|")
-    for engine, repeats in [("fused", 5), ("torch", 1)]:
+    for engine, prompts in [("fused", STORIES * 3), ("torch", STORIES[::2])]:
         generator = Generator(model, tokenizer, "cpu", engine=engine)
         generator.draft_models["random model"] = start_drafting(deepcopy(small), engine, generator.device)
-        totals = dict.fromkeys([None, *names], 0.0)
-        for sample, prompt in enumerate(STORIES[:6] * repeats):
-            for name in totals:
-                totals[name] += generator.stream(prompt, sample, draft=name, ignore_eos=True).finish()["seconds"]
-        print(f"| {engine} | " + " | ".join(f"{totals[None] / totals[name]:.2f}" for name in names) + " |")
+        laps = [side_by_side(generator, prompt, sample, [None, *names]) for sample, prompt in enumerate(prompts)]
+        ratios = [statistics.median(lap[0] / lap[i] for lap in laps) for i in range(1, len(names) + 1)]
+        print(f"| {engine} | " + " | ".join(f"{ratio:.2f}" for ratio in ratios) + " |")
 
 
 def one_length(engine: str, prompt: int, output: int) -> tuple[float, float, float]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,15 @@ def load_tokenizer(repository: Repository) -> HubTokenizer:
     return HubTokenizer(json.dumps(repository.json("tokenizer.json")), options, configs, repository.name)
 
 
+def copied(safetensors: Any, path: Path, name: str) -> Tensor:
+    """From a mapping of its own, which goes with it. A shared one would keep all that was read in memory twice."""
+    with safetensors.safe_open(path, "pt") as file:
+        stored = file.get_tensor(name)
+        return empty_weights(stored.shape, stored.dtype).copy_(stored)
+
+
 def load_weights(repository: Repository) -> dict[str, Tensor]:
-    """In the type they were stored in."""
+    """In the type they were stored in. With memory to spare they are copied into faster pages, else mapped."""
     safetensors = need("safetensors", "hub", "reading safetensors")
     index = repository.json("model.safetensors.index.json", required=False)
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
@@ -86,18 +94,17 @@ def load_weights(repository: Repository) -> dict[str, Tensor]:
     paths = [Path(str(repository.find(shard))) for shard in shards]
     weights = {}
     total = sum(path.stat().st_size for path in paths)
+    roomy = sys.platform == "linux" and 4 * total < memory_bytes()  # an engine may make copies of its own
     with progress_bar(
         desc=f"loading {repository.name}", total=total, unit="B", unit_scale=True, disable=total < 1e8
     ) as bar:
         for path in paths:
             try:
                 with safetensors.safe_open(path, "pt") as file:
-                    names = list(file.keys())
-                for name in names:
-                    with safetensors.safe_open(path, "pt") as file:  # anew, or all that was read would stay mapped
-                        stored = file.get_tensor(name)
-                        weights[name] = empty_weights(stored.shape, stored.dtype).copy_(stored)
-                    bar.update(stored.nbytes)
+                    for name in file.keys():  # noqa: SIM118
+                        weights[name] = weight = copied(safetensors, path, name) if roomy else file.get_tensor(name)
+                        weight.flatten()[::1024].clone()  # touch each page now, so that the first token need not
+                        bar.update(weight.nbytes)
             except safetensors.SafetensorError:
                 raise UserError(f"{path} is cut short or damaged; download it again") from None
     return weights

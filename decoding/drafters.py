@@ -20,22 +20,24 @@ class NgramDrafter:
     cost = 10.0
 
     def __init__(self, target: Model, capacity: int) -> None:
-        self.follower: dict[tuple[int, ...], int] = {}  # the token that last came after an n-gram
-        self.indexed = 0
+        self.text = ""  # the settled tokens, a character each, as strings are searched so quickly
 
     def observe(self, hidden: Tensor) -> None:
         pass
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        tokens = history.tokens
-        for position in range(self.indexed, len(tokens)):  # each token is indexed once, and no draft is
-            for size in self.SIZES:
-                if size <= position:
-                    self.follower[tuple(tokens[position - size : position])] = tokens[position]
-        self.indexed = len(tokens)
-        while found := [gram for size in self.SIZES if (gram := tuple(tokens[-size:])) in self.follower]:
-            token = self.follower[found[0]]
-            yield token, one_hot(token, history.vocab_size)  # a lookup is certain of its answer
+        self.text += "".join(map(chr, history.tokens[len(self.text) :]))
+        tail = self.text[-max(self.SIZES) :]
+        while follower := self.follower(tail):
+            yield ord(follower), one_hot(ord(follower), history.vocab_size)  # a lookup is certain of its answer
+            tail += follower
+
+    def follower(self, tail: str) -> str:
+        """What last came after the longest ending of `tail` that has been seen, if any has."""
+        for size in self.SIZES:
+            if size <= len(tail) and (found := self.text.rfind(tail[-size:], 0, -1)) >= 0:
+                return self.text[found + size]
+        return ""
 
 
 class ModelDrafter:

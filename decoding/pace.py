@@ -39,24 +39,30 @@ class AutoPace:
         round_cost += BOOKKEEPING
         self.costs = [step_cost(target, n + 1) + n * draft_cost + (n > 0) * round_cost for n in range(longest + 1)]
         self.accepted, self.judged, self.hoped = 0.0, 0.0, 12.0  # the hope counts for as much as that many drafts
-        self.length, self.promising = self.best_length(), False
+        self.length, self.can_pay = self.best_length(self.HOPE), self.best_length(1.0) > 0
+        self.promising, self.patience = False, 1
 
-    def best_length(self) -> int:
-        chance, tokens, rates = (self.accepted + self.HOPE * self.hoped) / (self.judged + self.hoped), 0.0, []
+    def best_length(self, chance: float) -> int:
+        tokens, rates = 0.0, []
         for n, cost in enumerate(self.costs):
             tokens += chance**n
             rates.append(tokens / cost)
         return rates.index(max(rates))
 
     def rest(self) -> int:
-        """Plain steps to take before the next round: enough, if it is only a trial, to make its cost small."""
-        return 0 if self.length or self.promising else round((self.costs[1] / self.costs[0] - 1) / self.TRIALS)
+        """Plain steps to take before the next round: enough, if it is only a trial, to make its cost small.
+
+        A drafter must also read what it missed, so the wait doubles while trials fail.
+        """
+        if self.length or self.promising:
+            return 0
+        return round(self.patience * (self.costs[1] / self.costs[0] - 1) / self.TRIALS)
 
     def next_length(self) -> int:
         return self.length or 1
 
     def update(self, round: Round) -> None:
-        self.promising = round.accepted > 0
+        self.promising = round.accepted > 0 and self.can_pay
         if not round.drafts:
             return
         # The chance that each draft had says more than how its coin fell.
@@ -65,7 +71,8 @@ class AutoPace:
         self.accepted = self.MEMORY * self.accepted + sum(chances)
         self.judged = self.MEMORY * self.judged + len(chances)
         self.hoped *= self.MEMORY if chances[0] > 0.01 else 0.5  # a guess with no chance at all is telling
-        self.length = self.best_length()
+        self.patience = 1 if self.length or self.promising else min(4, 2 * self.patience)
+        self.length = self.best_length((self.accepted + self.HOPE * self.hoped) / (self.judged + self.hoped))
 
 
 def choose_pace(length: str | int | None, target: Model, drafter: Drafter) -> AutoPace | FixedPace:

@@ -54,7 +54,10 @@ def fixed_step(model: Any, depth: int, hidden: Tensor | None, tokens: Tensor, ro
 
 
 def recorded(step: Callable[[], Any]) -> Callable[[], Any]:
-    """`step` as a CUDA graph. Each call reads the same input tensors, and writes over the same outputs."""
+    """`step` as a CUDA graph. Each call reads the same input tensors, and writes over the same outputs.
+
+    torch.compile's "reduce-overhead" would record one too, but then check every weight at every call.
+    """
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.default_stream())
         step()  # compiling and tuning cannot be recorded
@@ -78,7 +81,7 @@ class Compiled:
             require_compiler("--engine compiled")
         self.model, self.cfg, self.with_logits = model, model.cfg, model.with_logits
         self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend)
-        self.prepared: set[tuple[int, int, int]] = set()
+        self.made: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self.spare: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self.steps: dict[tuple[int, int, int], Any] = {}
 
@@ -91,27 +94,26 @@ class Compiled:
         size = self.cache_size(capacity)
         if not (spare := self.spare[size, mtp]):
             spare.append((self.model.new_cache(size, mtp=True) if mtp else self.model.new_cache(size)).rows)
+            self.made[size, mtp].append(spare[-1])
         cache = Cache(spare.pop().zero_())  # a masked row still must not be NaN
         weakref.finalize(cache, spare.append, cache.rows)
         return cache
 
     @torch.inference_mode()
     def prepare(self, capacity: int, blocks: bool, mtp: bool) -> None:
-        """Compile now what a request will need, so that it is not counted as decoding."""
-        for depth, count in product(range(-1, self.cfg.n_mtp * mtp), range(1, 2 + blocks)):
-            if (key := (depth, count, self.cache_size(capacity))) not in self.prepared:
-                if not self.prepared:
-                    note("compiling the model's steps, which takes minutes the first time")
-                self.prepared.add(key)
-                cache = self.new_cache(capacity, mtp=depth >= 0)
-                tokens = cache.rows.new_zeros(1, count, dtype=torch.long)
-                self.run(depth, cache.rows.new_zeros(1, count, self.cfg.dim), tokens, cache, 1)
-                del cache  # which frees its rows for the next
+        """Compile and record now what a request will need, so that it is not counted as decoding."""
+        if not self.steps:
+            note("compiling the model's steps, which takes minutes the first time")
+        if not self.made[self.cache_size(capacity), False]:
+            self.new_cache(capacity)
+        for depth, size in product(range(-1, self.cfg.n_mtp * mtp), (1, BLOCK) if blocks else (1,)):
+            for rows in self.made[self.cache_size(capacity), depth >= 0]:  # a drafter holds its own already
+                self.step_for(depth, size, rows)
 
     def forward_trunk(
         self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
-        if tokens.shape[1] > BLOCK:
+        if tokens.shape[1] > (BLOCK if cache.length else 1):  # plain decoding need not compile a block for its prompt
             return self.model.forward_trunk(tokens, cache, n_logits, taps)
         states, logits = self.run(-1, None, tokens, cache, n_logits)
         return torch.stack([states[:, :, tap] for tap in taps], dim=2) if taps else states[:, :, -1], logits
@@ -122,6 +124,11 @@ class Compiled:
         if next_tokens.shape[1] > BLOCK:
             return self.model.mtp_forward(hidden, next_tokens, cache, depth, n_logits)
         return self.run(depth, hidden, next_tokens, cache, n_logits)
+
+    def step_for(self, depth: int, size: int, rows: Tensor) -> Any:
+        if (key := (depth, size, rows.data_ptr())) not in self.steps:
+            self.steps[key] = self.new_step(depth, size, rows)
+        return self.steps[key]
 
     def new_step(self, depth: int, size: int, rows: Tensor) -> tuple[Callable[[], Any], list[Any], list[Tensor]]:
         """A step on this cache, the inputs to fill before each call, and what must outlive its graph."""
@@ -136,8 +143,9 @@ class Compiled:
         ours = isinstance(self.model, DeepSeekFlashMini)
         read = [rows, self.model.turns, *(self.model.state_dict().values() if ours else ())]
         if not rows.is_cuda:
+            step()  # which compiles it
             return step, [hidden, tokens, start], read
-        with torch.cuda.device(rows.device):  # torch.compile's own "reduce-overhead" checks every weight at every call
+        with torch.cuda.device(rows.device):
             return recorded(step), [hidden, tokens, start], read
 
     @torch.inference_mode()
@@ -146,9 +154,7 @@ class Compiled:
     ) -> tuple[Tensor, Tensor]:
         count = tokens.shape[1]
         start, size = cache.claim(count), 1 if count == 1 else BLOCK
-        if (key := (depth, size, cache.rows.data_ptr())) not in self.steps:
-            self.steps[key] = self.new_step(depth, size, cache.rows)
-        step, (fixed_hidden, fixed_tokens, fixed_start), _ = self.steps[key]
+        step, (fixed_hidden, fixed_tokens, fixed_start), _ = self.step_for(depth, size, cache.rows)
         fixed_tokens[:, :count] = tokens  # the padding is whatever was there before, as no real token sees it
         fixed_start.fill_(start)
         if fixed_hidden is not None:

@@ -89,9 +89,8 @@ class FoldedBlock(Block):
         parts = [mlp.experts, mlp.shared] if isinstance(mlp, MoE) else [mlp]
         gates_then_ups = [getattr(part, name).flatten(0, -2) for name in ("gate", "up") for part in parts]
         self.gate_up, self.mlp_gain = Wide(torch.cat(gates_then_ups)), gain(self.mlp_norm)
-        self.down = (
-            torch.cat([part.down.mT.flatten(0, -2) for part in parts]).T.contiguous().T
-        )  # long sums run along rows
+        downs = torch.cat([part.down.mT.flatten(0, -2) for part in parts])
+        self.down = downs.T.contiguous().T  # long sums run faster along rows
         # The shared experts follow the routed ones, with a share that is always 1.
         self.route = mlp.router.forward if isinstance(mlp, MoE) else None
         if isinstance(mlp, MoE):

@@ -205,7 +205,12 @@ def blend(shares: Array, rows: Array, out: Array) -> None:
                 c, d = fma(load(rows, i, k + 2 * LANES), share, c), fma(load(rows, i, k + 3 * LANES), share, d)
             for part, total_of_part in enumerate((a, b, c, d)):
                 store(out, line, k + part * LANES, total_of_part)
-        for k in range(tiled_width, width):
+        for k in range(tiled_width, width - LANES + 1, LANES):
+            a = zero
+            for i in range(count):
+                a = fma(load(rows, i, k), splat(shares[line, i]), a)
+            store(out, line, k, a)
+        for k in range(width - width % LANES, width):
             total = f32(0)
             for i in range(count):
                 total += shares[line, i] * load_one(rows, i, k)

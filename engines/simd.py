@@ -159,9 +159,7 @@ def totals(typing: Any, three: Any) -> Any:
         def fold(a: Any, b: Any, left: list[int], gap: int) -> Any:
             return builder.fadd(shuffle(builder, a, b, left), shuffle(builder, a, b, [lane + gap for lane in left]))
 
-        a, b, c = (
-            fold(v, v, [*range(8)], 8) if LANES == 16 else v for v in cgutils.unpack_tuple(builder, args[0])
-        )
+        a, b, c = (fold(v, v, [*range(8)], 8) if LANES == 16 else v for v in cgutils.unpack_tuple(builder, args[0]))
         evens = [0, 2, 8, 10, 4, 6, 12, 14]
         halves = fold(fold(a, b, evens, 1), fold(c, c, evens, 1), evens, 1)
         sums = fold(halves, halves, [0, 1, 2, 3], 4)

@@ -14,7 +14,7 @@ import generate
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "pretrained/README.md"])
 WITH_SNIPPETS = [page for page in PAGES if "```python" in page.read_text("utf-8")]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
-MODULES = "config|model|generate|train|distill|dataio|decoding|engines|training|zoo"
+MODULES = "config|devices|model|generate|train|distill|dataio|decoding|engines|training|zoo"
 
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)

@@ -132,6 +132,23 @@ def test_auto_length_follows_acceptance():
     assert run(reciting([2], 8))["drafted"] < 60
 
 
+def test_auto_length_rests_ever_longer_and_wakes_when_the_text_changes():
+    target = reciting([1] * 900 + [2], 8)
+    target.cfg.n_layers, target.cfg.max_seq_len = 20, 2000
+    drafter = reciting([2], 8)
+    drafter.cfg.max_seq_len = 2000
+    completion = generator_for(target, TOKENS, drafter).stream([1], temperature=0, draft="other", max_new_tokens=1500)
+    completion.finish()
+    waits = np.diff([before for before, drafted, _ in completion.rounds if drafted and before < 900])
+    assert waits[-1] > 3 * waits[waits > 1][0]
+    assert completion.rounds[-2][2] == 8
+
+
+def test_a_drafter_that_is_right_but_too_dear_gets_only_trials():
+    generator = generator_for(reciting([1], 8), TOKENS)  # it drafts for itself
+    assert 0 < complete(generator, draft="other", max_new_tokens=200)["drafted"] < 5
+
+
 def test_a_model_without_a_head_drafts_by_lookup():
     generator = generator_for(random_model(ODD, vocab_size=257, n_mtp=0), byte_tokenizer())
     assert complete(generator, "ababab", spec=True, draft_length=2)["drafted"]

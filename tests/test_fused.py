@@ -31,6 +31,13 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
             np.testing.assert_allclose(product, x.double() @ w.double().T, atol=5e-5)
 
 
+def test_blending_at_widths_that_fit_no_tile():
+    for width in (3, 16, 32, 59, 64, 96, 131):
+        shares, rows, out = torch.randn(3, 7), torch.randn(9, width + 2), np.empty((3, width), np.float32)
+        kernels.blend(shares.numpy(), rows.numpy(), out)
+        np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
+
+
 def test_the_product_with_rounded_weights():
     for rows, width in [(1, 1), (7, 13), (5, 128), (8, 205), (1031, 259)]:
         w = torch.randn(rows, width) * torch.logspace(-3, 3, rows)[:, None] * torch.logspace(1, -1, width)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from config import UserError
 from dataio import checkpoint, synthetic
 from dataio.tokenizer import load_tokenizer
 from generate import Generator, load_model
-from training import fast_loss, optim, plot, run
+from training import fast_loss, optim, own_text, plot, run
 
 SMALL = (
     "--dim 32 --n-layers 2 --q-rank 8 --kv-rank 8 --nope-dim 8 --rope-dim 4 --v-dim 12 --dense-dim 32 --expert-dim 16 "
@@ -212,6 +213,12 @@ def test_distilling_on_the_models_own_text():
     fit("--steps 40")
     distill.main(["--own-tokens", "2000", "--steps", "3"])
     assert checkpoint.read("checkpoints/distilled")["trained_on"] == "stories.txt"
+
+
+def test_own_text_reaches_both_of_the_bundled_models_languages():
+    generator = Generator.load("bundled", engine="torch", device="cpu")
+    texts = own_text.write_freely(generator.target, generator.tokenizer, 60 * 12, [0], limit=12)
+    assert 0.2 < np.mean([generator.tokenizer.decode(ids).isascii() for ids, _ in texts]) < 0.8
 
 
 @pytest.mark.slow

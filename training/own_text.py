@@ -24,7 +24,7 @@ def write_own_text(
 ) -> None:
     """The text that a drafter meets in use is the model's own. After an interruption this carries on."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial, limit = path.with_name(path.name + ".partial"), limit or generator.context
+    partial, limit = path.with_name(path.name + ".partial"), min(limit or generator.context, generator.context)
     lines = partial.read_bytes().split(b"\n")[:-1] if partial.exists() else []  # a kill may have left half a line
     written, sample = sum(json.loads(line)["tokens"] for line in lines), len(lines)
     with open(partial, "ab") as file, progress_bar(desc="writing text", total=n_tokens, initial=written) as bar:
@@ -59,18 +59,15 @@ def write_freely(
     most, room = (4096, torch.cuda.get_device_properties(one.device).total_memory // 8) if one.is_cuda else (128, 2**31)
     count = max(1, min(-(-n_tokens // limit), most, room // one.nbytes))
     cache, cfg = model.new_cache(limit, count), SampleConfig()
-    ends = torch.tensor([*tokenizer.eos_ids], device=one.device)
     rng = torch.Generator(one.device).manual_seed(int(np.random.default_rng(seeds).integers(2**63)))
-    tokens = [torch.tensor(tokenizer.encode("", bos=True), device=one.device).expand(count, -1)]
-    opening = torch.ones(count, 1, dtype=torch.bool, device=one.device)
-    while cache.length < limit:
+    # Left to itself, a model nearly always opens with one kind of text. A random token leads into every kind.
+    bos = torch.tensor(tokenizer.encode("", bos=True), device=one.device).expand(count, -1)
+    tokens = [torch.cat([bos, torch.randint(tokenizer.vocab_size, (count, 1), generator=rng, device=one.device)], 1)]
+    for _ in progress_bar(range(limit - bos.shape[1]), desc=f"{count} texts at once", leave=False):
         logits = model.forward_trunk(tokens[-1], cache, n_logits=1)[1][:, 0, : tokenizer.vocab_size].float()
         best = logits.topk(min(cfg.top_k, logits.shape[1]))
         p = (best.values / cfg.temperature).softmax(-1)
-        usual = best.indices.gather(1, (p * (p.cumsum(-1) - p < cfg.top_p)).multinomial(1, generator=rng))
-        # Filters would always open with the commonest kind of text, and never reach the others.
-        tokens.append(torch.where(opening, logits.softmax(-1).multinomial(1, generator=rng), usual))
-        opening = torch.isin(tokens[-1], ends)
-    rows = torch.cat(tokens[1:], dim=1).tolist()
-    runs = [(ended, list(ids)) for row in rows for ended, ids in groupby(row, set(tokenizer.eos_ids).__contains__)]
+        tokens.append(best.indices.gather(1, (p * (p.cumsum(-1) - p < cfg.top_p)).multinomial(1, generator=rng)))
+    rows, breaks = torch.cat(tokens, dim=1).tolist(), {*tokenizer.eos_ids, *bos[0].tolist()}
+    runs = [(ended, list(ids)) for row in rows for ended, ids in groupby(row, breaks.__contains__)]
     return [(ids, len(ids)) for ended, ids in runs if not ended] or [([], count * limit)]
