@@ -230,6 +230,7 @@ class Generator:
         history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer, self.model)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
+        # `for_request`, `compile_ahead` and `quickest` let an engine do the same things sooner. Read past them.
         model = for_request(self.model, self.attn_impl)
         drafter = self.drafter(spec.draft, history.capacity, model) if speculative else None
         compile_ahead(model, history.capacity, drafter)

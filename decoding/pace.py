@@ -33,6 +33,7 @@ class AutoPace:
 
     HOPE = 0.8  # the chance that is assumed at first
     MEMORY = 0.97  # per round with drafts
+    DOUBT = 0.04  # a loss this small is borne, as the estimate is noisy and resting leaves it as it is
     TRIALS = 0.01  # when drafting does not pay, this share of the time still goes on it: the text may change
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
@@ -46,7 +47,7 @@ class AutoPace:
         tokens, rates = 0.0, []
         for n, cost in enumerate(self.costs):
             tokens += chance**n
-            rates.append(tokens / cost)
+            rates.append(tokens / cost if n else (1 - self.DOUBT) / cost)
         return rates.index(max(rates))
 
     def rest(self) -> int:

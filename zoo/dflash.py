@@ -29,7 +29,7 @@ def spread_taps(n_layers: int) -> tuple[int, ...]:
     return tuple(n_layers * (i + 1) // count for i in range(count))
 
 
-def unit(x: Tensor) -> Tensor:
+def rms_normed(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=EPS)
 
 
@@ -46,7 +46,7 @@ class TokenBias(nn.Module):
         self.gate_up, self.down = Linear(2 * dim, 4 * dim), Linear(2 * dim, dim)
 
     def forward(self, slots: Tensor, embedded: Tensor) -> Tensor:
-        gate, up = self.gate_up(torch.cat([unit(slots), unit(embedded)], dim=-1)).chunk(2, dim=-1)
+        gate, up = self.gate_up(torch.cat([rms_normed(slots), rms_normed(embedded)], dim=-1)).chunk(2, dim=-1)
         return self.down(F.silu(gate) * up)
 
 
@@ -66,13 +66,13 @@ class DFlash(BlockNetwork):
 
     def remember(self, states: Tensor, turns: Tensor) -> list[Tensor]:
         # Later layers' states are many times larger, and would drown out the others.
-        context = self.context_norm(self.fuse(unit(states).flatten(2)))
+        context = self.context_norm(self.fuse(rms_normed(states).flatten(2)))
         return [block.attn.cache_rows(context, turns) for block in self.blocks]
 
     def read(self, x: Tensor, turns: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
         # A slot that sees no context gets row -1, which is still blank.
         newest = rows[0][:, mask[:, : -x.shape[1]].sum(1) - 1, : self.from_newest.in_features]
-        x = self.from_token(unit(x)) + self.from_newest(newest)
+        x = self.from_token(rms_normed(x)) + self.from_newest(newest)
         for block, block_rows in zip(self.blocks, rows, strict=True):
             x = block(x, turns, mask, block_rows)
         return x
