@@ -248,7 +248,7 @@ def test_its_own_text_covers_the_rarer_ways_to_begin():
     after = torch.tensor([[0, 0.96, 0.04], [0.5, 0.49, 0.01], [0.5, 0.01, 0.49]]).log()
     model = random_model(ODD, vocab_size=3)
     step = model.forward_trunk
-    model.forward_trunk = lambda tokens, cache, n_logits: (step(tokens, cache), after[tokens])
+    model.forward_trunk = lambda tokens, cache, n_logits: (step(tokens, cache), after[tokens[:, -n_logits:]])
     distill.write_own_text(generator_for(model, toy_tokenizer("a", "b")), 900, 0, Path("own.jsonl"))
     records = [json.loads(line) for line in Path("own.jsonl").read_text().splitlines()]
     assert {frozenset(record["text"]) for record in records} == {frozenset("a"), frozenset("b")}
