@@ -169,7 +169,7 @@ def matmul(x: Array, w: Array, out: Array, part: int, parts: int) -> None:
 @threaded
 def matmul_on_all_cores(x: Array, w: Array, out: Array) -> None:
     for part in prange(PARTS):
-        matmul(borrowed(x), borrowed(w), borrowed(out), np.intp(part), PARTS)
+        matmul(borrowed(x), borrowed(w), borrowed(out), int(np.intp(part)), PARTS)
 
 
 @kernel
@@ -190,21 +190,34 @@ def wide_linear(x: Array, w: Array) -> Array:
     return out
 
 
+@inlined
+def blend_tile(shares: Array, rows: Array, out: Array, line: int, k: int, n: int) -> None:
+    """Four vectors of columns for n <= 3 lines, which share each load. As in `tile`, n is a constant."""
+    zero, second, third = splat(f32(0)), line + min(1, n - 1), line + n - 1
+    a = b = c = d = zero, zero, zero
+    for i in range(shares.shape[1]):
+        three = splat(load_one(shares, line, i)), splat(load_one(shares, second, i)), splat(load_one(shares, third, i))
+        a, b = fma3(three, load(rows, i, k), a), fma3(three, load(rows, i, k + LANES), b)
+        c, d = fma3(three, load(rows, i, k + 2 * LANES), c), fma3(three, load(rows, i, k + 3 * LANES), d)
+    for part, sums in enumerate((a, b, c, d)):
+        store(out, line, k + part * LANES, sums[0])
+        if n > 1:
+            store(out, second, k + part * LANES, sums[1])
+        if n > 2:
+            store(out, third, k + part * LANES, sums[2])
+
+
 @kernel
 def blend(shares: Array, rows: Array, out: Array) -> None:
     """out = shares @ rows[: shares' width, : out's width]: for each line, a weighted sum of rows."""
-    count, width = shares.shape[1], out.shape[1]
-    tiled_width = width - width % (4 * LANES)
-    zero = splat(f32(0))
-    for line in range(len(out)):
-        for k in range(0, tiled_width, 4 * LANES):
-            a = b = c = d = zero
-            for i in range(count):
-                share = splat(shares[line, i])
-                a, b = fma(load(rows, i, k), share, a), fma(load(rows, i, k + LANES), share, b)
-                c, d = fma(load(rows, i, k + 2 * LANES), share, c), fma(load(rows, i, k + 3 * LANES), share, d)
-            for part, total_of_part in enumerate((a, b, c, d)):
-                store(out, line, k + part * LANES, total_of_part)
+    count, (lines, width) = shares.shape[1], out.shape
+    tiled_width, zero = width - width % (4 * LANES), splat(f32(0))
+    for k in range(0, tiled_width, 4 * LANES):
+        for line in range(0, lines - 2, 3):
+            blend_tile(shares, rows, out, line, k, 3)
+        for line in range(lines - lines % 3, lines):
+            blend_tile(shares, rows, out, line, k, 1)
+    for line in range(lines):
         for k in range(tiled_width, width - LANES + 1, LANES):
             a = zero
             for i in range(count):
@@ -309,12 +322,20 @@ def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, h
         blend(scores, values, out[first:last])
 
 
+@inlined
+def largest(values: Array) -> Any:
+    """As `max`, which would not vectorise. Floats order as their bits do, once the negative ones are flipped."""
+    top = np.int32(-(2**31))
+    for i in range(len(values)):
+        bits = f32(values[i]).view(np.int32)
+        top = max(top, np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF)))
+    return np.int32(top ^ (top >> 31 & 0x7FFFFFFF)).view(f32)
+
+
 @kernel
 def softmax(scores: Array, seen: int, scale: Any) -> None:
     """In place, over the first `seen` scores. The others become 0."""
-    top, total = scores[0], f32(0)
-    for t in range(seen):
-        top = max(top, scores[t])
+    top, total = largest(scores[:seen]), f32(0)
     for t in range(seen):
         scores[t] = exp((scores[t] - top) * scale)
         total += scores[t]

@@ -1,5 +1,6 @@
 """The fused engine against the slow, obvious one. tests/test_hub.py does the same for the Llama family."""
 
+import itertools
 import os
 import shutil
 
@@ -32,8 +33,8 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
 
 
 def test_blending_at_widths_that_fit_no_tile():
-    for width in (3, 16, 32, 59, 64, 96, 131):
-        shares, rows, out = torch.randn(3, 7), torch.randn(9, width + 2), np.empty((3, width), np.float32)
+    for width, lines in itertools.product((3, 16, 32, 59, 64, 96, 131), range(1, 8)):
+        shares, rows, out = torch.randn(lines, 7), torch.randn(9, width + 2), np.full((lines, width), np.nan, "f")
         kernels.blend(shares.numpy(), rows.numpy(), out)
         np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
 
@@ -71,8 +72,9 @@ def test_a_quantised_model_is_close_says_so_and_speculates_exactly(family, capsy
     )
 
 
-def test_softmax_over_a_wide_range():
-    scores = np.linspace(-300, 40, 999, dtype=np.float32)
+@pytest.mark.parametrize("ends", [(-300, 40), (-900, -200), (900, 200)])
+def test_softmax_over_a_wide_range(ends):
+    scores = np.linspace(*ends, 999, dtype=np.float32)
     expected = torch.tensor(scores[:990]).softmax(0).tolist() + [0] * 9
     kernels.softmax(scores, 990, np.float32(1))
     np.testing.assert_allclose(scores, expected, rtol=1e-5, atol=1e-30)
