@@ -17,7 +17,7 @@ class NgramDrafter:
     """Guesses that the text repeats: finds the last few tokens earlier on, and copies what followed."""
 
     SIZES = (4, 3, 2)
-    cost = 10.0
+    cost, round_cost = 30.0, 200.0  # looking up is all but free; making q and judging the guess are not
 
     def __init__(self, target: Model, capacity: int) -> None:
         self.text = ""  # the settled tokens, a character each, as strings are searched so quickly

@@ -1,6 +1,7 @@
 """A drafter's faults leave the text right and only lower acceptance, so these look at its own output."""
 
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import torch
 from helpers import EOS, ODD, byte_tokenizer, complete, generator_for, outcome, random_model, reciting, toy_tokenizer
 
 import generate
-from config import UserError
+from config import PRESETS, UserError
 from dataio import checkpoint
 from dataio.tokenizer import train_tokenizer
+from decoding.drafters import NgramDrafter
+from decoding.pace import choose_pace
 from distill import unrolled
 from generate import Generator
 
@@ -147,6 +150,16 @@ def test_auto_length_rests_ever_longer_and_wakes_when_the_text_changes():
 def test_a_drafter_that_is_right_but_too_dear_gets_only_trials():
     generator = generator_for(reciting([1], 8), TOKENS)  # it drafts for itself
     assert 0 < complete(generator, draft="other", max_new_tokens=200)["drafted"] < 5
+
+
+def test_lookup_that_is_seldom_right_pays_only_beside_a_slow_step():
+    def lengths(engine):
+        target = SimpleNamespace(cfg=PRESETS["mini"][0], engine=engine)
+        pace = choose_pace("auto", target, NgramDrafter(target, 8))
+        return [pace.best_length(chance) > 0 for chance in (0.3, 0.8)]
+
+    assert lengths("fused") == [False, True]
+    assert lengths("torch") == [True, True]
 
 
 def test_a_model_without_a_head_drafts_by_lookup():
