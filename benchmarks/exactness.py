@@ -1,6 +1,6 @@
 """Sample many short completions, and compare their frequencies with the exact probabilities.
 
-python -m benchmarks.exactness --ckpt bundled --picture docs/exactness.png
+python -m benchmarks.exactness --prompt "在深夜，" --picture docs/exactness.png
 """
 
 from collections import Counter
@@ -43,6 +43,7 @@ def draw(exact: dict[Sequence, float], seen: dict[str, Counter[Sequence]], cfg: 
         shares = [max(counts[tokens], 0.5) / cfg.samples for tokens in common]  # 0 has no place on a log scale
         axes.loglog(chances, shares, ".", color="C3" if name == "topp" else "C0", label="one completion")
         axes.set(title=name + " (lossy)" * (name == "topp"), xlabel="exact probability")
+        axes.tick_params(which="minor", labelsize=7)  # larger ones collide when the range is narrow
     panels[0].set(ylabel=f"share of {cfg.samples:,} samples")
     panels[0].legend(loc="lower right", fontsize=8)
     figure.savefig(cfg.picture, dpi=100)
