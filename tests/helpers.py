@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 
@@ -22,6 +23,7 @@ from zoo.llama import Llama, LlamaConfig
 
 ROOT = Path(__file__).resolve().parent.parent
 EOS = 0
+ENGINES = ["torch", pytest.param("fused", marks=pytest.mark.slow)]
 
 # No two sizes are equal, so a mix-up between them cannot go unnoticed.
 ODD = ModelConfig(
