@@ -1,58 +1,19 @@
-"""Every setting in the project, as dataclasses that check themselves when they are built.
+"""Every setting in the project: first those of model.py, generate.py and train.py, then the other scripts'.
 
-Each field becomes a command-line flag (`max_seq_len` is `--max-seq-len`), so this file is also
-the reference for what the scripts accept. Try:
+`option` gives a field its default, its help text and its limits, which are checked when the dataclass is
+built. Each field is also a command-line flag (`max_seq_len` is `--max-seq-len`). Try:
 
     python train.py --help
     python generate.py --help
 """
 
-import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
+from settings import Settings, flag, option, require
+from settings import UserError as UserError
 
-class UserError(ValueError):
-    """A mistake that the user can mend. The scripts print it as one line, with no traceback."""
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def option(default: Any, help: str, **limits: Any) -> Any:
-    """A field with its help text and its limits: `min`, `above`, `max` or `choices`.
-
-    For the command line, `nargs` lets a flag take several values, and `text` marks one as free text.
-    """
-    return field(default=default, metadata={"help": help, **limits})
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Holds each field to the limits that `option` gave it."""
-
-    def __post_init__(self) -> None:
-        for spec in fields(self):
-            value, limits = getattr(self, spec.name), spec.metadata
-            if isinstance(spec.default, tuple):  # accept one string or a list as well
-                object.__setattr__(self, spec.name, (value,) if isinstance(value, str) else tuple(value))
-            if value is None:
-                continue
-            must = f"{flag(spec.name)} is {value!r} but must be"
-            if "choices" in limits:
-                require(value in limits["choices"], f"{must} one of {', '.join(limits['choices'])}")
-            elif "min" in limits or "above" in limits:
-                require(isinstance(value, spec.type | int), f"{must} a number of the right kind")
-                require(isinstance(value, int) or math.isfinite(value), f"{must} a finite number")
-                require(value >= limits.get("min", value), f"{must} at least {limits.get('min')}")
-                require(value > limits.get("above", -math.inf), f"{must} above {limits.get('above')}")
-                require(value <= limits.get("max", value), f"{must} at most {limits.get('max')}")
+# ---- model.py ------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -113,98 +74,7 @@ class ModelConfig(Settings):
         return cls(**values)
 
 
-@dataclass(frozen=True)
-class DataConfig(Settings):
-    """The text to train on."""
-
-    data: tuple[str, ...] = option(
-        (), "files, folders or globs (default: synthetic stories; to distil, the model's own text)", nargs="+"
-    )
-    valid: tuple[str, ...] = option((), "validation text (default: the last 10% of --data)", nargs="+")
-    text_field: str = option("text", "the field that holds the text in JSON Lines files")
-    encoding: str | None = option(None, "such as gbk (default: UTF-8, or UTF-16 with a BOM)")
-
-
-@dataclass(frozen=True)
-class TrainConfig(Settings):
-    """How long and how to train."""
-
-    steps: int | None = option(None, "length of the run in optimiser steps", min=1)
-    minutes: float | None = option(None, "length of the run by the clock, in place of --steps", above=0)
-    batch_size: int = option(6, "windows in one forward pass, on each process", min=1)
-    grad_accum: int = option(1, "forward passes in one optimiser step", min=1)
-    lr: float = option(0.02, "peak learning rate of Muon, for the matrices", above=0)
-    adam_lr: float = option(0.01, "peak learning rate of AdamW, for the rest", above=0)
-    weight_decay: float = option(0.1, "weight decay of the matrices and the embedding", min=0)
-    warmup: float = option(0.02, "share of the run in which the learning rate rises", min=0, max=1)
-    decay: float = option(0.7, "share of the run in which it falls to zero", min=0, max=1)
-    grad_clip: float = option(1.0, "largest gradient norm", above=0)
-    mtp_weight: float = option(0.3, "weight of the MTP loss", min=0)
-    balance_weight: float = option(1e-4, "weight of the per-sequence expert balance loss", min=0)
-    bias_rate: float = option(1e-3, "how far a router bias moves in a step", min=0)
-    evals: int = option(3, "evaluations in a run; each also saves", min=1)
-    seed: int = option(0, "seeds the weights and the order of the batches", min=0, max=2**63 - 1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(not (self.steps and self.minutes), "give --steps or --minutes, not both")
-
-
-@dataclass(frozen=True)
-class RunConfig(Settings):
-    """Where a training run starts, works and saves."""
-
-    out: str = option("checkpoints", "folder for the checkpoints and the log")
-    resume: bool = option(False, "continue the run in --out, with the settings it began with")
-    stop_at: int | None = option(None, "save and pause after this step, as Ctrl-C does", min=1)
-    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
-    compile: bool = option(False, "train under torch.compile, which needs a C++ compiler")
-
-
-@dataclass(frozen=True)
-class StartConfig(Settings):
-    """What a new model starts from."""
-
-    preset: str = option("tiny", "the shape and the schedule", choices=("tiny", "mini", "base"))
-    init: str | None = option(None, "fine-tune this checkpoint; `bundled` is the bundled model")
-    tokenizer: str | None = option(None, "reuse the tokenizer of this checkpoint or tokenizer.json")
-
-
-# fmt: off
-PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
-    "tiny": (ModelConfig(tie_embeddings=False), TrainConfig(steps=700)),  # minutes on a CPU
-    "mini": (  # the bundled model: hours on a CPU
-        ModelConfig(vocab_size=6144, max_seq_len=512, dim=192, n_layers=8, n_heads=3, q_rank=96,
-                    n_experts=8, expert_dim=128),
-        TrainConfig(steps=5000, batch_size=4, grad_accum=2, lr=0.012, adam_lr=0.006, evals=10),
-    ),
-    "base": (  # for a GPU
-        ModelConfig(vocab_size=16384, max_seq_len=1024, dim=512, n_layers=12, n_heads=8, q_rank=256,
-                    kv_rank=128, nope_dim=64, rope_dim=32, v_dim=96, dense_dim=1536, n_experts=16,
-                    expert_dim=384),
-        TrainConfig(steps=10000, batch_size=16, grad_accum=4, lr=0.004, adam_lr=0.002, evals=20),
-    ),
-}
-# fmt: on
-FINE_TUNING = TrainConfig(steps=120, batch_size=4, lr=0.002, adam_lr=0.001, warmup=0.05)  # with --init
-DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
-BLOCK_DISTILLING = TrainConfig(steps=1000, batch_size=1, lr=0.01, adam_lr=0.01, weight_decay=0.0, evals=4)
-
-
-@dataclass(frozen=True)
-class LoadConfig(Settings):
-    """Which model to run, and on what."""
-
-    ckpt: str | None = option(
-        None, "checkpoint, folder, Hugging Face id or `bundled` (default: checkpoints/best.pt, else bundled)"
-    )
-    tokenizer: str | None = option(None, "a tokenizer.json with the same tokens (default: the model's own)")
-    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
-    engine: str | None = option(
-        None, "default: fused on a CPU with Numba, else torch", choices=("torch", "fused", "compiled")
-    )
-    attn: str | None = option(None, "run model.py itself, by this attention path", choices=("naive", "absorb"))
-    quantize: str | None = option(None, "round the weights: faster, but it changes the output", choices=("int8",))
+# ---- generate.py ---------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -282,6 +152,107 @@ class PromptConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.prompt is None or self.prompt_file is None, "give --prompt or --prompt-file, not both")
+
+
+@dataclass(frozen=True)
+class LoadConfig(Settings):
+    """Which model to run, and on what."""
+
+    ckpt: str | None = option(
+        None, "checkpoint, folder, Hugging Face id or `bundled` (default: checkpoints/best.pt, else bundled)"
+    )
+    tokenizer: str | None = option(None, "a tokenizer.json with the same tokens (default: the model's own)")
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
+    engine: str | None = option(
+        None, "default: fused on a CPU with Numba, else torch", choices=("torch", "fused", "compiled")
+    )
+    attn: str | None = option(None, "run model.py itself, by this attention path", choices=("naive", "absorb"))
+    quantize: str | None = option(None, "round the weights: faster, but it changes the output", choices=("int8",))
+
+
+# ---- train.py ------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class TrainConfig(Settings):
+    """How long and how to train."""
+
+    steps: int | None = option(None, "length of the run in optimiser steps", min=1)
+    minutes: float | None = option(None, "length of the run by the clock, in place of --steps", above=0)
+    batch_size: int = option(6, "windows in one forward pass, on each process", min=1)
+    grad_accum: int = option(1, "forward passes in one optimiser step", min=1)
+    lr: float = option(0.02, "peak learning rate of Muon, for the matrices", above=0)
+    adam_lr: float = option(0.01, "peak learning rate of AdamW, for the rest", above=0)
+    weight_decay: float = option(0.1, "weight decay of the matrices and the embedding", min=0)
+    warmup: float = option(0.02, "share of the run in which the learning rate rises", min=0, max=1)
+    decay: float = option(0.7, "share of the run in which it falls to zero", min=0, max=1)
+    grad_clip: float = option(1.0, "largest gradient norm", above=0)
+    mtp_weight: float = option(0.3, "weight of the MTP loss", min=0)
+    balance_weight: float = option(1e-4, "weight of the per-sequence expert balance loss", min=0)
+    bias_rate: float = option(1e-3, "how far a router bias moves in a step", min=0)
+    evals: int = option(3, "evaluations in a run; each also saves", min=1)
+    seed: int = option(0, "seeds the weights and the order of the batches", min=0, max=2**63 - 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not (self.steps and self.minutes), "give --steps or --minutes, not both")
+
+
+@dataclass(frozen=True)
+class DataConfig(Settings):
+    """The text to train on."""
+
+    data: tuple[str, ...] = option(
+        (), "files, folders or globs (default: synthetic stories; to distil, the model's own text)", nargs="+"
+    )
+    valid: tuple[str, ...] = option((), "validation text (default: the last 10% of --data)", nargs="+")
+    text_field: str = option("text", "the field that holds the text in JSON Lines files")
+    encoding: str | None = option(None, "such as gbk (default: UTF-8, or UTF-16 with a BOM)")
+
+
+@dataclass(frozen=True)
+class RunConfig(Settings):
+    """Where a training run starts, works and saves."""
+
+    out: str = option("checkpoints", "folder for the checkpoints and the log")
+    resume: bool = option(False, "continue the run in --out, with the settings it began with")
+    stop_at: int | None = option(None, "save and pause after this step, as Ctrl-C does", min=1)
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
+    compile: bool = option(False, "train under torch.compile, which needs a C++ compiler")
+
+
+@dataclass(frozen=True)
+class StartConfig(Settings):
+    """What a new model starts from."""
+
+    preset: str = option("tiny", "the shape and the schedule", choices=("tiny", "mini", "base"))
+    init: str | None = option(None, "fine-tune this checkpoint; `bundled` is the bundled model")
+    tokenizer: str | None = option(None, "reuse the tokenizer of this checkpoint or tokenizer.json")
+
+
+# fmt: off
+PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
+    "tiny": (ModelConfig(tie_embeddings=False), TrainConfig(steps=700)),  # minutes on a CPU
+    "mini": (  # the bundled model: hours on a CPU
+        ModelConfig(vocab_size=6144, max_seq_len=512, dim=192, n_layers=8, n_heads=3, q_rank=96,
+                    n_experts=8, expert_dim=128),
+        TrainConfig(steps=5000, batch_size=4, grad_accum=2, lr=0.012, adam_lr=0.006, evals=10),
+    ),
+    "base": (  # for a GPU
+        ModelConfig(vocab_size=16384, max_seq_len=1024, dim=512, n_layers=12, n_heads=8, q_rank=256,
+                    kv_rank=128, nope_dim=64, rope_dim=32, v_dim=96, dense_dim=1536, n_experts=16,
+                    expert_dim=384),
+        TrainConfig(steps=10000, batch_size=16, grad_accum=4, lr=0.004, adam_lr=0.002, evals=20),
+    ),
+}
+# fmt: on
+FINE_TUNING = TrainConfig(steps=120, batch_size=4, lr=0.002, adam_lr=0.001, warmup=0.05)  # with --init
+
+
+# ---- distill.py, export.py and evaluate.py -------------------------------------------------------
+
+DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
+BLOCK_DISTILLING = TrainConfig(steps=1000, batch_size=1, lr=0.01, adam_lr=0.01, weight_decay=0.0, evals=4)
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,9 @@ def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: in
             rows, mask = blank.clone(), causal
         else:  # later steps add only the row's own earlier drafts; the other rows' never existed for it
             rows, mask = torch.cat([rows, blank], dim=1), torch.cat([mask, own_row], dim=1)
-        turns = model.turns[max(0, k - last) :][:count]
+        rope = model.rope[max(0, k - last) :][:count]
         embedded = F.embedding(tokens[:, k + 1 : k + 1 + count], model.embed.weight)
-        hidden = model.mtp[min(k, last)](hidden, embedded, turns, mask, rows)
+        hidden = model.mtp[min(k, last)](hidden, embedded, rope, mask, rows)
         yield model.head(hidden)
 
 

@@ -57,7 +57,7 @@ def draw_weights(weight: Tensor) -> Tensor:
 
 
 def rope_table(length: int, frequencies: Tensor) -> Tensor:
-    """[length, r/2, 2]: the cosine and sine of the angle by which each position turns each pair."""
+    """[length, r/2, 2]: the cosine and sine of the angle by which each position rotates each pair."""
     angles = torch.outer(torch.arange(length, device=frequencies.device), frequencies)
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
@@ -66,9 +66,9 @@ def rope_frequencies(dim: int, theta: float) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, dim, 2, device="cpu") / dim)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """RoPE: turn adjacent pairs of x [..., s, r], so that q·k depends only on their distance."""
-    cos, sin = turns.unbind(-1)
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    """RoPE: rotate adjacent pairs of x [..., s, r], so that q·k depends only on their distance."""
+    cos, sin = rope.unbind(-1)
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2).to(x.dtype)
 
@@ -90,11 +90,11 @@ class Cache:
         self.length += count
         return start
 
-    def place(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
+    def place(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
         """Put new tokens x [b, s, d] after the cached ones: their rotations, their mask and each layer's rows."""
         start = self.claim(count := x.shape[1])
-        require(self.length <= len(turns), f"{self.length} tokens do not fit a context of {len(turns)}")
-        return turns[start : self.length], causal_mask(start, count, x), [*self.rows[..., : self.length, :]]
+        require(self.length <= len(rope), f"{self.length} tokens do not fit a context of {len(rope)}")
+        return rope[start : self.length], causal_mask(start, count, x), [*self.rows[..., : self.length, :]]
 
 
 def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
@@ -131,13 +131,13 @@ class MLA(nn.Module):
         self.kv_up = Linear(self.c, self.h * (self.n + self.v))  # for each head, U_K then U_V
         self.out = Linear(self.h * self.v, cfg.dim)
 
-    def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
         """`rows` [b, t, c + r] is this layer's cache. Its last s rows are written here."""
         q = self.q_up(self.q_norm(self.q_down(x))).unflatten(-1, (self.h, -1)).transpose(1, 2)
         q_n, q_r = q.split([self.n, self.r], dim=-1)
-        q_r = rotate(q_r, turns)
+        q_r = rotate(q_r, rope)
 
-        new_rows = self.cache_rows(x, turns).to(q.dtype)
+        new_rows = self.cache_rows(x, rope).to(q.dtype)
         if rows is None:
             rows = new_rows
         else:
@@ -146,10 +146,10 @@ class MLA(nn.Module):
         heads = (self.absorbed if self.absorb else self.naive)(q_n, q_r, rows, mask)  # [b, h, s, v]
         return self.out(heads.transpose(1, 2).flatten(2))
 
-    def cache_rows(self, x: Tensor, turns: Tensor) -> Tensor:
+    def cache_rows(self, x: Tensor, rope: Tensor) -> Tensor:
         """[b, s, c + r]: all that later tokens will ever see of these."""
         c, k_r = self.kv_down(x).split([self.c, self.r], dim=-1)
-        return torch.cat([self.kv_norm(c), rotate(k_r, turns)], dim=-1)
+        return torch.cat([self.kv_norm(c), rotate(k_r, rope)], dim=-1)
 
     def naive(self, q_n: Tensor, q_r: Tensor, rows: Tensor, mask: Tensor | None) -> Tensor:
         """Expand all t latents into keys and values, then attend as usual. Best when s is near t."""
@@ -182,7 +182,8 @@ class MLA(nn.Module):
 
 
 def swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+    """The feed-forward layer. Given stacks of matrices [e, ...], it gives every expert's output [e, s, d]."""
+    return (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
 
 
 class MLP(nn.Module):
@@ -225,8 +226,8 @@ class Router(nn.Module):
         biased = scores + self.bias
         if cfg.n_active_groups < cfg.n_groups:  # in V3 a group is a machine, so this limits traffic
             groups = biased.unflatten(-1, (cfg.n_groups, -1))
-            merit = groups.topk(2).values.sum(-1)
-            dropped = merit.topk(cfg.n_groups - cfg.n_active_groups, largest=False).indices
+            group_scores = groups.topk(2).values.sum(-1)
+            dropped = group_scores.topk(cfg.n_groups - cfg.n_active_groups, largest=False).indices
             biased = groups.masked_fill(F.one_hot(dropped, cfg.n_groups).any(-2)[..., None], -torch.inf).flatten(-2)
         chosen = biased.topk(cfg.n_active).indices
         weights = scores.gather(-1, chosen)
@@ -237,7 +238,7 @@ class Router(nn.Module):
     def record(self, scores: Tensor, chosen: Tensor) -> None:
         picks = torch.zeros_like(scores).scatter(-1, chosen, 1.0)
         self.load = picks.sum((0, 1))
-        # A faint loss, lowest when even, against lopsided routing within a single sequence.
+        # V3's sequence-wise balance loss, which is lowest when each sequence uses the experts evenly.
         used = picks.mean(1) * self.cfg.n_experts / self.cfg.n_active
         wanted = (scores / scores.sum(-1, keepdim=True)).mean(1)
         self.imbalance = (used * wanted).sum(-1).mean()
@@ -255,7 +256,7 @@ class Router(nn.Module):
 
 
 class MoE(nn.Module):
-    FEW_TOKENS = 16
+    FEW_TOKENS = 16  # up to this many, running every expert is quicker than sorting the tokens
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
@@ -271,11 +272,10 @@ class MoE(nn.Module):
         return self.shared(x) + mix(tokens, chosen.flatten(0, 1), weights.flatten(0, 1).to(x.dtype)).view_as(x)
 
     def mix_all(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Run every expert, and weight the unchosen by 0. For a few tokens that beats sorting them."""
+        """Run every expert on every token, and give the unchosen ones a weight of 0."""
         gate, up, down = self.experts.gate, self.experts.up, self.experts.down
-        outputs = (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT  # [e, s, d]
-        shares = weights.new_zeros(len(x), len(gate)).scatter(1, chosen, weights)  # [s, e]
-        return (shares.T[..., None] * outputs).sum(0)
+        dense_weights = weights.new_zeros(len(x), len(gate)).scatter(1, chosen, weights)  # [s, e]
+        return (dense_weights.T[..., None] * swiglu(x, gate, up, down)).sum(0)
 
     def mix_chosen(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Sort the tokens by expert, and give each expert only its own."""
@@ -299,8 +299,8 @@ class Block(nn.Module):
         self.mlp_norm = RMSNorm(cfg.dim, cfg.norm_eps)
         self.mlp = MLP(cfg.dim, cfg.dense_dim) if dense else MoE(cfg)
 
-    def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
-        x = x + self.attn(self.attn_norm(x), turns, mask, rows)
+    def forward(self, x: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
+        x = x + self.attn(self.attn_norm(x), rope, mask, rows)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -319,14 +319,14 @@ class MTP(nn.Module):
         self.norm = RMSNorm(cfg.dim, cfg.norm_eps)
 
     def forward(
-        self, hidden: Tensor, embedded: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None
+        self, hidden: Tensor, embedded: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None
     ) -> Tensor:
         x = self.merge(torch.cat([self.token_norm(embedded), self.hidden_norm(hidden)], dim=-1))
-        return self.norm(self.block(x.to(hidden.dtype), turns, mask, rows))
+        return self.norm(self.block(x.to(hidden.dtype), rope, mask, rows))
 
 
 class DeepSeekFlashMini(nn.Module):
-    turns: Tensor
+    rope: Tensor
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
@@ -336,21 +336,25 @@ class DeepSeekFlashMini(nn.Module):
         self.blocks = nn.ModuleList(Block(cfg, dense=i < cfg.n_dense_layers) for i in range(cfg.n_layers))
         self.norm = RMSNorm(cfg.dim, cfg.norm_eps)
         self.mtp = nn.ModuleList(MTP(cfg) for _ in range(cfg.n_mtp))
-        turns = rope_table(cfg.max_seq_len, rope_frequencies(cfg.rope_dim, cfg.rope_theta))
-        self.register_buffer("turns", turns, persistent=False)
+        rope = rope_table(cfg.max_seq_len, rope_frequencies(cfg.rope_dim, cfg.rope_theta))
+        self.register_buffer("rope", rope, persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """The next-token logits [b, s, vocabulary] for tokens [b, s]."""
+        return self.forward_trunk(tokens)[1]
 
     def forward_trunk(
         self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
-        """Read tokens [b, s] on top of a cache.
+        """Run the trunk, which is the model without its MTP modules, on tokens [b, s] that follow a cache.
 
-        Returns their final states [b, s, d] and the logits of the last `n_logits` (default: all).
-        A block drafter wants inner states: `taps=(2, 5)` gives those after 2 and 5 layers, as [b, s, 2, d].
+        Returns their final hidden states [b, s, d] and the logits of the last `n_logits` (default: all).
+        With `taps=(2, 5)` the states are instead those after 2 and 5 layers, [b, s, 2, d], as a block drafter needs.
         """
         states = [F.embedding(tokens, self.embed.weight)]
-        turns, mask, rows = self.place(states[0], cache, len(self.blocks))
+        rope, mask, rows = self.place(states[0], cache, len(self.blocks))
         for block, block_rows in zip(self.blocks, rows, strict=True):
-            states.append(block(states[-1], turns, mask, block_rows))
+            states.append(block(states[-1], rope, mask, block_rows))
         hidden, logits = self.with_logits(self.norm(states[-1]), n_logits)
         return torch.stack([states[tap] for tap in taps], dim=2) if taps else hidden, logits
 
@@ -363,16 +367,16 @@ class DeepSeekFlashMini(nn.Module):
         Module 0 reads the trunk's state at i with token i + 1, and predicts token i + 2. Each
         further module reads the states of the one before it, with tokens one further on.
         """
-        turns, mask, (rows,) = self.place(hidden, cache, 1)
+        rope, mask, (rows,) = self.place(hidden, cache, 1)
         embedded = F.embedding(next_tokens, self.embed.weight)
-        return self.with_logits(self.mtp[depth](hidden, embedded, turns, mask, rows), n_logits)
+        return self.with_logits(self.mtp[depth](hidden, embedded, rope, mask, rows), n_logits)
 
     def place(self, x: Tensor, cache: Cache | None, layers: int) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
         """As `Cache.place`. With no cache, as in training, the new tokens are the whole sequence."""
         if cache:
-            return cache.place(x, self.turns)
-        require(x.shape[1] <= len(self.turns), f"{x.shape[1]} tokens do not fit a context of {len(self.turns)}")
-        return self.turns[: x.shape[1]], None, [None] * layers
+            return cache.place(x, self.rope)
+        require(x.shape[1] <= len(self.rope), f"{x.shape[1]} tokens do not fit a context of {len(self.rope)}")
+        return self.rope[: x.shape[1]], None, [None] * layers
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         skipped = 0 if n_logits is None else hidden.shape[1] - n_logits

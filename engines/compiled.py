@@ -31,12 +31,12 @@ class FixedCache(Cache):
     def __init__(self, rows: Tensor, start: Tensor) -> None:
         self.rows, self.start = rows, start
 
-    def place(self, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
+    def place(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
         count, capacity = x.shape[1], self.rows.shape[-2]
         new, old = torch.arange(count, device=x.device), torch.arange(capacity, device=x.device)
         mask = torch.cat([(old < self.start).expand(count, -1), new <= new[:, None]], dim=1)
         self.extended = [F.pad(rows, (0, 0, 0, count)) for rows in self.rows]
-        return turns[(self.start + new).clamp(max=len(turns) - 1)], mask, self.extended  # padding may overshoot
+        return rope[(self.start + new).clamp(max=len(rope) - 1)], mask, self.extended  # padding may overshoot
 
     def new_rows(self) -> Tensor:
         return torch.stack([rows[..., self.rows.shape[-2] :, :] for rows in self.extended])
@@ -141,7 +141,7 @@ class Compiled:
                 return graphs(model, depth, hidden, tokens, rows, start)
 
         ours = isinstance(self.model, DeepSeekFlashMini)
-        read = [rows, self.model.turns, *(self.model.state_dict().values() if ours else ())]
+        read = [rows, self.model.rope, *(self.model.state_dict().values() if ours else ())]
         if not rows.is_cuda:
             step()  # which compiles it
             return step, [hidden, tokens, start], read

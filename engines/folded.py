@@ -100,12 +100,12 @@ class FoldedBlock(Block):
         self.floors = floor(self.attn_norm), floor(attn.q_norm if self.ranked else attn.kv_norm), floor(attn.kv_norm)
         return self
 
-    def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
         s = x.shape[1]
         if rows is None or not is_step(x) or (mask is None and s > 1):
-            return super().forward(x, turns, mask, rows)
+            return super().forward(x, rope, mask, rows)
         (h, c), (floor, q_floor, kv_floor), x, rows = self.sizes, self.floors, x[0], rows[0]
-        y, turn = unit(x, floor), torch.view_as_complex(turns)  # to rotate a pair is to multiply complex numbers
+        y, turn = unit(x, floor), torch.view_as_complex(rope)  # to rotate a pair is to multiply complex numbers
 
         new_rows = torch.mm(y, self.kv_down, out=rows[-s:])
         latent = new_rows[:, :c]
@@ -144,12 +144,12 @@ class FoldedMTP(MTP):
         return self
 
     def forward(
-        self, hidden: Tensor, embedded: Tensor, turns: Tensor, mask: Tensor | None, rows: Tensor | None
+        self, hidden: Tensor, embedded: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None
     ) -> Tensor:
         if not is_step(hidden):
-            return super().forward(hidden, embedded, turns, mask, rows)
+            return super().forward(hidden, embedded, rope, mask, rows)
         x = unit(torch.stack([embedded, hidden], dim=2), self.floor).flatten(2) @ self.merging
-        return unit(self.block.forward(x, turns, mask, rows), self.floor).mul_(self.gain)
+        return unit(self.block.forward(x, rope, mask, rows), self.floor).mul_(self.gain)
 
 
 def folded(model: DeepSeekFlashMini) -> DeepSeekFlashMini:

@@ -43,20 +43,20 @@ Attention = namedtuple("Attention", "norm q_down q_norm q_up kv_down kv_norm kv_
 MLP = namedtuple("MLP", "gate up down")
 Mixture = namedtuple("Mixture", "norm dense shared experts router bias")
 MTP = namedtuple("MTP", "token_norm hidden_norm merge norm")
-Weights = namedtuple("Weights", "shape embed head norm turns attention mixture mtp")
+Weights = namedtuple("Weights", "shape embed head norm rope attention mixture mtp")
 
 
 @kernel
-def remember(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, rows: Array) -> None:
+def remember(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, rows: Array) -> None:
     """Write the new tokens' latents and rotary keys into their cache `rows`."""
     new_rows = linear(x, w.kv_down[layer])
-    rotate(new_rows, shape.c, 2, 1, turns)
+    rotate(new_rows, shape.c, 2, 1, rope)
     paste(rows, 0, rms_norm(new_rows, w.kv_norm[layer], LATENT_EPS), 0, shape.c)
     paste(rows, shape.c, new_rows, shape.c, shape.r)
 
 
 @kernel
-def attention(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, rows: Array, start: int) -> Array:
+def attention(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, rows: Array, start: int) -> Array:
     """MLA by the absorbed path. `rows` is this layer's cache, in which the new tokens begin at `start`."""
     s, h, c, n, r, v = len(x), shape.h, shape.c, shape.n, shape.r, shape.v
     compressed = rms_norm(linear(x, w.q_down[layer]), w.q_norm[layer], LATENT_EPS) if len(w.q_down) else x
@@ -64,7 +64,7 @@ def attention(x: Array, w: Attention, layer: int, shape: Shape, turns: Array, ro
 
     queries, absorbed = np.empty((s, h * (c + r)), f32), np.empty((s, c), f32)
     for head in range(h):
-        rotate(q, head * (n + r) + n, 2, 1, turns)
+        rotate(q, head * (n + r) + n, 2, 1, rope)
         blend(columns(q, head * (n + r), n), w.kv_up[layer, head, :n], absorbed)  # U_Kᵀ q_n
         paste(queries, head * (c + r), absorbed, 0, c)
         paste(queries, head * (c + r) + c, q, head * (n + r) + n, r)
@@ -172,13 +172,13 @@ def blocks(
     w = held[0]
     keep_tapped(tapped, taps, 0, x)
     for done in range(len(cache)):
-        layer, rows, turns = first + done, cache[done, 0], w.turns[start:]
+        layer, rows, rope = first + done, cache[done, 0], w.rope[start:]
         normed = rms_norm(x, w.attention.norm[layer], w.shape.eps)
-        remember(normed, w.attention, layer, w.shape, turns, rows[start:])
+        remember(normed, w.attention, layer, w.shape, rope, rows[start:])
         while part and bump(written, part - 1, 0) <= done:
             pass
         bump(written, part, 1)
-        add(x, attention(normed, w.attention, layer, w.shape, turns, rows, start))
+        add(x, attention(normed, w.attention, layer, w.shape, rope, rows, start))
         add(x, mixture(rms_norm(x, w.mixture.norm[layer], w.shape.eps), w.mixture, layer, w.shape))
         keep_tapped(tapped, taps, done + 1, x)
 
@@ -218,7 +218,7 @@ def forward(
         x, first, norm = linear(both, w.mtp.merge[depth]), shape.n_layers + depth, w.mtp.norm[depth]
         if last_only and s > 1:
             normed = rms_norm(x[: s - 1], w.attention.norm[first], shape.eps)
-            remember(normed, w.attention, first, shape, w.turns[start:], cache[0, 0, start:])
+            remember(normed, w.attention, first, shape, w.rope[start:], cache[0, 0, start:])
             x, start, s = x[s - 1 :], start + s - 1, 1
 
     tapped, written = np.empty((s, len(taps) * d), f32), np.zeros(min(s, cores) + 1, np.int64)
@@ -263,7 +263,7 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
         table,
         table if cfg.tie_embeddings and not int8 else matrices([model], "head.weight")[0],
         vectors([model], "norm.weight")[0],
-        as_floats(model.turns),
+        as_floats(model.rope),
         Attention(
             vectors(layers, "attn_norm.weight"),
             matrices(ranked, "attn.q_down.weight"),

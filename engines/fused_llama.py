@@ -71,13 +71,13 @@ def attend_all(q: Array, k: Array, v: Array, rows: Array, start: int, out: Array
 
 
 @entry_point
-def layer_step(x: Array, w: Layer, eps: float, turns: Array, rows: Array, start: int) -> None:
+def layer_step(x: Array, w: Layer, eps: float, rope: Array, rows: Array, start: int) -> None:
     """Updates x and this layer's cache, `rows`, in place."""
     y, size = rms_norm(x, w.attn_norm, eps), rows.shape[-1]
     q, k, v = project(y, w.q, eps), project(y, w.k, eps), project(y, w.v, eps)
     for heads in (q, k):
         for first in range(0, heads.shape[1], size):
-            rotate(heads, first, 1, size // 2, turns)
+            rotate(heads, first, 1, size // 2, rope)
     mixed = np.empty_like(q)
     attend_all(q, k, v, rows, start, mixed)
     add(x, project(mixed, w.o, eps))
@@ -119,9 +119,9 @@ class FusedLlama(Fused):
         for first in range(0, len(x), CHUNK):
             chunk = x[first : first + CHUNK]
             start = cache.claim(len(chunk))
-            turns = self.model.turns[start : cache.length].numpy()
+            rope = self.model.rope[start : cache.length].numpy()
             for done, (w, rows) in enumerate(zip(self.layers, cache.rows.numpy(), strict=True), start=1):
-                layer_step(chunk, w, self.cfg.norm_eps, turns, rows, start)
+                layer_step(chunk, w, self.cfg.norm_eps, rope, rows, start)
                 if done in tapped:
                     tapped[done][first : first + CHUNK] = chunk
         n_logits = len(x) if n_logits is None else min(n_logits, len(x))

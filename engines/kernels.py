@@ -293,11 +293,11 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
 
 
 @kernel
-def rotate(x: Array, first: int, stride: int, gap: int, turns: Array) -> None:
+def rotate(x: Array, first: int, stride: int, gap: int, rope: Array) -> None:
     """RoPE in place. Pair j of a row is at column first + j * stride, and `gap` further on."""
     for i in range(len(x)):
-        for j in range(turns.shape[1]):
-            k, cos, sin = first + j * stride, turns[i, j, 0], turns[i, j, 1]
+        for j in range(rope.shape[1]):
+            k, cos, sin = first + j * stride, rope[i, j, 0], rope[i, j, 1]
             x[i, k], x[i, k + gap] = x[i, k] * cos - x[i, k + gap] * sin, x[i, k] * sin + x[i, k + gap] * cos
 
 

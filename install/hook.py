@@ -13,7 +13,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SCRIPTS = ["generate", "train", "distill", "evaluate", "export"]
-MODULES = ["cli", "config", "console", "devices", "model", *SCRIPTS]
+MODULES = ["cli", "config", "console", "devices", "model", "settings", *SCRIPTS]
 FOLDERS = ["dataio", "decoding", "engines", "evaluation", "training", "zoo"]
 NAMES = "|".join(MODULES + FOLDERS)
 

@@ -62,11 +62,11 @@ class BlockNetwork(nn.Module):
         self.merged = False
         self.mask_embedding = nn.Parameter(self.target.embedding.mean(0, dtype=torch.float32))
 
-    def remember(self, states: Tensor, turns: Tensor) -> list[Tensor]:
+    def remember(self, states: Tensor, rope: Tensor) -> list[Tensor]:
         """From the target's tapped states [b, t, taps, d] to each layer's cache rows for them."""
         raise NotImplementedError
 
-    def read(self, x: Tensor, turns: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
+    def read(self, x: Tensor, rope: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
         """Run the slots x [b, n k, d] through the layers, which write the last n k of their `rows`."""
         raise NotImplementedError
 
@@ -77,14 +77,14 @@ class BlockNetwork(nn.Module):
     def for_decoding(self) -> "BlockNetwork":
         return self.eval().requires_grad_(False)
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def rope(self, positions: Tensor) -> Tensor:
         """As `rope_table`, for any positions: a block may reach past the target's context."""
         angles = positions[:, None] * self.frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
     def context_rows(self, states: Tensor, start: int = 0) -> Tensor:
         positions = torch.arange(start, start + states.shape[1], device=states.device)
-        return torch.stack(self.remember(states.float(), self.turns(positions)))
+        return torch.stack(self.remember(states.float(), self.rope(positions)))
 
     def new_cache(self, capacity: int) -> Cache:
         with torch.no_grad():
@@ -98,5 +98,5 @@ class BlockNetwork(nn.Module):
         x = torch.cat([self.target.embed(tokens)[:, :, None], masks], dim=2).flatten(1, 2)
         positions = (anchors[:, None] + torch.arange(size, device=anchors.device)).flatten()
         with_room = [F.pad(layer_rows, (0, 0, 0, len(positions))) for layer_rows in rows]
-        x = self.read(x, self.turns(positions), block_mask(anchors, size, rows.shape[-2]), with_room)
+        x = self.read(x, self.rope(positions), block_mask(anchors, size, rows.shape[-2]), with_room)
         return x.unflatten(1, (-1, size))[:, :, 1:]

@@ -64,17 +64,17 @@ class DFlash(BlockNetwork):
         self.norm.weight.data.copy_(self.target.final_norm)  # the scale that the head expects
         self.register_buffer("frequencies", rope_frequencies(shape.rope_dim, ROPE_THETA), persistent=False)
 
-    def remember(self, states: Tensor, turns: Tensor) -> list[Tensor]:
+    def remember(self, states: Tensor, rope: Tensor) -> list[Tensor]:
         # Later layers' states are many times larger, and would drown out the others.
         context = self.context_norm(self.fuse(rms_normed(states).flatten(2)))
-        return [block.attn.cache_rows(context, turns) for block in self.blocks]
+        return [block.attn.cache_rows(context, rope) for block in self.blocks]
 
-    def read(self, x: Tensor, turns: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
+    def read(self, x: Tensor, rope: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
         # A slot that sees no context gets row -1, which is still blank.
         newest = rows[0][:, mask[:, : -x.shape[1]].sum(1) - 1, : self.from_newest.in_features]
         x = self.from_token(rms_normed(x)) + self.from_newest(newest)
         for block, block_rows in zip(self.blocks, rows, strict=True):
-            x = block(x, turns, mask, block_rows)
+            x = block(x, rope, mask, block_rows)
         return x
 
     def given(self, slots: Tensor, previous: Tensor) -> Tensor:

@@ -88,8 +88,8 @@ class LlamaConfig:
         if rope["rope_type"] == "default":
             return base
         # Llama 3 slows the pairs that turned few times in the original context, and blends those between.
-        turns = base * rope["original_max_position_embeddings"] / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        cycles = base * rope["original_max_position_embeddings"] / (2 * math.pi)
+        kept = ((cycles - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
         return base * kept + base / rope["factor"] * (1 - kept)
 
 
@@ -108,9 +108,9 @@ def project(name: str, x: Tensor, w: Layer) -> Tensor:
     return linear(x, w[f"self_attn.{name}_proj.weight"], w.get(f"self_attn.{name}_proj.bias"))
 
 
-def rotate_halves(x: Tensor, turns: Tensor) -> Tensor:
+def rotate_halves(x: Tensor, rope: Tensor) -> Tensor:
     """RoPE as these checkpoints lay it out: a pair is one number from each half."""
-    (cos, sin), (first, second) = turns.unbind(-1), x.chunk(2, dim=-1)
+    (cos, sin), (first, second) = rope.unbind(-1), x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)
 
 
@@ -123,7 +123,7 @@ class Llama:
             {name: weights[f"model.layers.{i}.{name}"] for name in cfg.layer_shapes()} for i in range(cfg.n_layers)
         ]
         self.dtype = torch.float32 if self.embed.device.type == "cpu" else self.embed.dtype  # of the arithmetic
-        self.turns = torch.empty(0)
+        self.rope = torch.empty(0)
 
     def to(self, device: torch.device) -> "Llama":
         return Llama(self.cfg, {name: weight.to(device) for name, weight in self.weights.items()})
@@ -131,8 +131,8 @@ class Llama:
     def new_cache(self, capacity: int, batch: int = 1) -> Cache:
         """Like the rotary table, it is sized to the request and not to the whole context."""
         cfg = self.cfg
-        if capacity > len(self.turns):
-            self.turns = rope_table(capacity, cfg.frequencies()).to(self.embed.device)
+        if capacity > len(self.rope):
+            self.rope = rope_table(capacity, cfg.frequencies()).to(self.embed.device)
         return Cache(
             self.embed.new_empty(cfg.n_layers, 2, batch, cfg.n_kv_heads, capacity, cfg.head_dim, dtype=self.dtype)
         )
@@ -142,10 +142,10 @@ class Llama:
     ) -> tuple[Tensor, Tensor]:
         cache = cache or self.new_cache(tokens.shape[1], len(tokens))
         x = F.embedding(tokens, self.embed).to(self.dtype)
-        turns, mask, rows = cache.place(x, self.turns)
+        rope, mask, rows = cache.place(x, self.rope)
         tapped = {0: x}
         for done, (w, layer_rows) in enumerate(zip(self.layers, rows, strict=True), start=1):
-            x = self.layer(x, w, turns, mask, layer_rows)
+            x = self.layer(x, w, rope, mask, layer_rows)
             if done in taps:
                 tapped[done] = x
         hidden, logits = self.with_logits(self.norm(x, self.final_norm), n_logits)
@@ -154,8 +154,8 @@ class Llama:
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         return hidden, linear(hidden[:, 0 if n_logits is None else hidden.shape[1] - n_logits :], self.head)
 
-    def layer(self, x: Tensor, w: Layer, turns: Tensor, mask: Tensor | None, rows: Any) -> Tensor:
-        x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, turns, mask, rows)
+    def layer(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Any) -> Tensor:
+        x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, rope, mask, rows)
         y = self.norm(x, w["post_attention_layernorm.weight"])
         y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
         return x + linear(y, w["mlp.down_proj.weight"])
@@ -168,11 +168,11 @@ class Llama:
         heads = project(name, x, w).unflatten(-1, (-1, self.cfg.head_dim)).transpose(1, 2)
         return self.norm(heads, w[f"self_attn.{name}_norm.weight"]) if self.cfg.qk_norm and name != "v" else heads
 
-    def cache_rows(self, x: Tensor, w: Layer, turns: Tensor) -> Tensor:
-        return torch.stack([rotate_halves(self.heads("k", x, w), turns), self.heads("v", x, w)])
+    def cache_rows(self, x: Tensor, w: Layer, rope: Tensor) -> Tensor:
+        return torch.stack([rotate_halves(self.heads("k", x, w), rope), self.heads("v", x, w)])
 
-    def attention(self, x: Tensor, w: Layer, turns: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
-        rows[..., -x.shape[1] :, :] = self.cache_rows(x, w, turns)
-        queries = rotate_halves(self.heads("q", x, w), turns)
+    def attention(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
+        rows[..., -x.shape[1] :, :] = self.cache_rows(x, w, rope)
+        queries = rotate_halves(self.heads("q", x, w), rope)
         heads = F.scaled_dot_product_attention(queries, rows[0], rows[1], mask, is_causal=mask is None, enable_gqa=True)
         return project("o", heads.transpose(1, 2).flatten(2), w)

@@ -54,11 +54,11 @@ class AdaptedBlock:
         for name, adapter in self.adapters.items():
             setattr(self.block.attn, name, adapter)
 
-    def cache_rows(self, states: Tensor, turns: Tensor) -> Tensor:
-        return self.block.attn.cache_rows(self.block.attn_norm(states), turns)
+    def cache_rows(self, states: Tensor, rope: Tensor) -> Tensor:
+        return self.block.attn.cache_rows(self.block.attn_norm(states), rope)
 
-    def __call__(self, x: Tensor, turns: Tensor, mask: Tensor, rows: Tensor) -> Tensor:
-        return self.block(x, turns, mask, rows)
+    def __call__(self, x: Tensor, rope: Tensor, mask: Tensor, rows: Tensor) -> Tensor:
+        return self.block(x, rope, mask, rows)
 
 
 class AdaptedLlamaLayer:
@@ -69,11 +69,11 @@ class AdaptedLlamaLayer:
         self.model = model
         self.w: Layer = w | {f"self_attn.{name}_proj.weight": a for name, a in self.adapters.items()}
 
-    def cache_rows(self, states: Tensor, turns: Tensor) -> Tensor:
-        return self.model.cache_rows(self.model.norm(states, self.w["input_layernorm.weight"]), self.w, turns)
+    def cache_rows(self, states: Tensor, rope: Tensor) -> Tensor:
+        return self.model.cache_rows(self.model.norm(states, self.w["input_layernorm.weight"]), self.w, rope)
 
-    def __call__(self, x: Tensor, turns: Tensor, mask: Tensor, rows: Tensor) -> Tensor:
-        return self.model.layer(x, self.w, turns, mask, rows)
+    def __call__(self, x: Tensor, rope: Tensor, mask: Tensor, rows: Tensor) -> Tensor:
+        return self.model.layer(x, self.w, rope, mask, rows)
 
 
 class LoRAInject(BlockNetwork):
@@ -90,12 +90,12 @@ class LoRAInject(BlockNetwork):
         self.adapters = nn.ModuleList(nn.ModuleDict(layer.adapters) for layer in self.layers)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
-    def remember(self, states: Tensor, turns: Tensor) -> list[Tensor]:
-        return [layer.cache_rows(x, turns) for layer, x in zip(self.layers, states.unbind(2), strict=True)]
+    def remember(self, states: Tensor, rope: Tensor) -> list[Tensor]:
+        return [layer.cache_rows(x, rope) for layer, x in zip(self.layers, states.unbind(2), strict=True)]
 
-    def read(self, x: Tensor, turns: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
+    def read(self, x: Tensor, rope: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
         for layer, layer_rows in zip(self.layers, rows, strict=True):
-            x = layer(x, turns, mask, layer_rows)
+            x = layer(x, rope, mask, layer_rows)
         return F.rms_norm(x.float(), x.shape[-1:], self.target.final_norm.float(), self.target.model.cfg.norm_eps)
 
     def for_decoding(self) -> BlockNetwork:
