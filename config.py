@@ -148,10 +148,12 @@ class PromptConfig(Settings):
     num_samples: int = option(1, "completions to generate", min=1)
     json: bool = option(False, "print one JSON line for each sample, in place of the text")
     trace: bool = option(False, "speculate, and show each round's drafts and verdicts")
+    compare: bool = option(False, "decode plainly and speculatively, and compare the text and the speed")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.prompt is None or self.prompt_file is None, "give --prompt or --prompt-file, not both")
+        require(not (self.compare and self.trace), "give --compare or --trace, not both")
 
 
 @dataclass(frozen=True)
@@ -164,9 +166,11 @@ class LoadConfig(Settings):
     tokenizer: str | None = option(None, "a tokenizer.json with the same tokens (default: the model's own)")
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS, then the CPU")
     engine: str | None = option(
-        None, "default: fused on a CPU with Numba, else torch", choices=("torch", "fused", "compiled")
+        None,
+        "default: fused on a CPU, once its kernels are cached or for a long job; else torch",
+        choices=("torch", "fused", "compiled"),
     )
-    attn: str | None = option(None, "run model.py itself, by this attention path", choices=("naive", "absorb"))
+    attn: str | None = option(None, "run model.py by this attention path (default: absorb)", choices=("naive", "absorb"))
     quantize: str | None = option(None, "round the weights: faster, but it changes the output", choices=("int8",))
 
 

@@ -22,6 +22,7 @@ from dataio.loading import default_model, open_model
 from dataio.tokenizer import END_OF_TEXT, Tokenizer
 from model import DeepSeekFlashMini
 from zoo.deepseek_hf import hf_config, to_hf
+from zoo.stock import changed_arithmetic, changed_weights
 
 
 def write_hf(
@@ -161,6 +162,8 @@ def export(ckpt: str, format: str, out: Path) -> None:
     require(
         isinstance(model, DeepSeekFlashMini), f"{ckpt} is not a DeepSeek-Flash-Mini model; only those can be exported"
     )
+    edit = changed_weights(model) or changed_arithmetic(model.cfg, with_mtp=format == "hf" and model.cfg.n_mtp > 0)
+    require(not edit, f"{edit}, and --format {format} can describe only the unedited architecture")
     if any(weight.dtype == torch.bfloat16 for weight in contents["model"].values()):
         model.bfloat16()  # back to how it was stored
     about = {key: contents[key] for key in ("prompt", "trained_on")}

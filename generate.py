@@ -2,53 +2,65 @@
 
     python generate.py --prompt "Once upon a time"
     python generate.py --prompt "Once upon a time" --spec
+    python generate.py --prompt "Once upon a time" --compare
     python generate.py --prompt "Once upon a time" --trace --draft-length 3 --max-new-tokens 20
 
 A model can score five tokens in little more time than one. So a cheap drafter guesses ahead, the
 model checks all the guesses in one pass, and a rule keeps just so many of them that the text has
-exactly the distribution it would have had anyway. Below, p is the model's distribution for a
-token and q is the drafter's.
+exactly the distribution it would have had anyway. Below, p is the distribution of the model, which
+is called the target, and q is the drafter's.
+
+Both loops are made of four things, each in a short file in decoding/:
+
+    engine.step     a forward pass: model.py's `forward_trunk`, or a faster equivalent   engine.py
+    history         the prompt and the tokens so far, with the sampling settings         history.py
+    probabilities   penalties, temperature, top-k and top-p: logits to a distribution    probabilities.py
+    rng             `choose` draws a token from weights, and `flip` tosses a coin        randomness.py
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import cli
 from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from console import note
+from dataio.checkpoint import Checkpoint
 from dataio.loading import default_model, open_draft_model, open_model
 from dataio.prompts import encode_prompt, read_prompt
 from dataio.tokenizer import Tokenizer
+from decoding.compare import compare
 from decoding.completion import Completion
 from decoding.display import Trace, summary
-from decoding.drafters import NgramDrafter, drafter_for
+from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter, drafter_for
+from decoding.engine import LanguageModel, Shape, States, as_engine
 from decoding.history import History
-from decoding.interfaces import Distribution, Drafter, Model, Round, Rule, as_batch, on_host, step
-from decoding.pace import AutoPace, FixedPace, choose_pace, step_cost
-from decoding.probabilities import probabilities
+from decoding.interfaces import Distribution, Drafter, Model, Round, Rule, UserDrafter
+from decoding.pace import Pace, choose_pace
+from decoding.probabilities import TargetDistributions, probabilities
 from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from devices import pick_device
-from engines import choose_engine, compile_ahead, for_request, quickest, start_drafting, start_engine
+from engines import Job, Launcher
+from zoo.blocks import BlockNetwork
 
 # ---- Plain decoding ----------------------------------------------------------------------------
 
 
-@torch.inference_mode()
 def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[int]:
-    """One pass for each token. The caller decides when to stop.
+    """One pass for each token; the first also reads the prompt. The caller decides when to stop.
 
     A draw names its position so that speculation can repeat it exactly, as `--verify match` does.
     """
-    cache = model.new_cache(history.capacity)
+    engine = as_engine(model)
+    cache = engine.new_cache(history.capacity)
     while True:
-        _, logits = step(model, history.tokens[cache.length :], cache, n_logits=1)
+        _, logits = engine.step(history.tokens[cache.length :], cache, n_logits=1, top=history.top)
         token = rng.choose(probabilities(logits[0], history), len(history))
         history.append(token)
         yield token
@@ -58,22 +70,22 @@ def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[in
 
 
 def rejection_rule(
-    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+    drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
 ) -> tuple[int, int]:
     """How many drafts to keep, and the token that follows them.
 
     A token x is drafted with chance q(x) and then kept with chance min(1, p(x) / q(x)), which makes
-    min(p(x), q(x)). That falls short of p(x) by (p(x) - q(x))+, and drawing from this residual after
+    min(p(x), q(x)). That falls short of p(x) by max(p(x) - q(x), 0), and drawing from this residual after
     a rejection supplies exactly the shortfall. So x comes out with chance p(x), whatever q is.
     """
     for i, draft in enumerate(drafts):
         if not rng.flip(p[i][draft] / q[i][draft]):
             rest = residual(p[i], q[i])  # empty only if p and q differ by rounding alone
-            return i, rng.choose(rest if rest.any() else p[i], position + i)
-    return len(drafts), rng.choose(p[-1], position + len(drafts))
+            return i, rng.choose(rest if rest.max() > 0 else p[i], position + i)
+    return len(drafts), rng.choose(p[-1], position + len(drafts))  # all were kept, and p has one row more
 
 
-class MTPDrafter:
+class MTPDrafter(Drafter):
     """The model drafts for itself. Draft k comes from MTP module k, or from the last one there is.
 
     With one module and the tokens A B C, the trunk has given states for A and B. The module reads
@@ -83,86 +95,79 @@ class MTPDrafter:
 
     def __init__(self, model: Model, capacity: int) -> None:
         require(model.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
-        self.model, self.cost = model, step_cost(model, 1, mtp=True)  # a draft's cost, for choosing how many
-        self.caches = [model.new_cache(capacity, mtp=True) for _ in range(model.cfg.n_mtp)]
-        self.inputs = self.caches[0].rows.new_empty(model.cfg.n_mtp, 1, capacity, model.cfg.dim)  # each one's states
-        self.settled = 0  # states that the trunk has given: one for each token but the newest
+        self.model = as_engine(model)
+        self.cost = self.model.cost(1, mtp=True)
+        self.caches = [self.model.new_cache(capacity, mtp=True) for _ in range(model.cfg.n_mtp)]
+        # For each module, the state that it reads at each position. The first module's are the trunk's.
+        self.inputs: list[list[States]] = [[] for _ in self.caches]
 
-    def observe(self, hidden: Tensor) -> None:
-        # Rows made from a draft go even if it was accepted, to be made again from the trunk's true states.
+    def observe(self, hidden: States) -> None:
+        # Cache rows made from a draft go even if it was accepted, to be made again from the trunk's true states.
         for depth, cache in enumerate(self.caches):
-            cache.length = min(cache.length, max(0, self.settled - depth))
-        self.inputs[0, :, self.settled : self.settled + hidden.shape[1]] = hidden
-        self.settled += hidden.shape[1]
+            cache.length = min(cache.length, max(0, len(self.inputs[0]) - depth))
+        self.inputs[0].extend(hidden[0])
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """The loop appends each draft to `history` before it asks for the next."""
-        if not self.settled:  # a prompt of one token has left no state to draft from
+        if not self.inputs[0]:  # a prompt of one token has left no state to draft from
             return
         for depth, cache in enumerate(self.caches):
-            lacking = slice(cache.length, self.settled)
-            hidden, q = self.predict(self.inputs[depth, :, lacking], history, depth)
+            cached = cache.length
+            hidden, q = self.predict(self.inputs[depth][cached:], history, depth)
             if depth + 1 < len(self.caches):
-                self.inputs[depth + 1, :, lacking] = hidden
+                self.inputs[depth + 1][cached:] = hidden[0]
             yield rng.choose(q, len(history)), q
         while True:  # out of modules: the last one's own output stands in for the state it should get
-            hidden, q = self.predict(hidden[:, -1:], history, len(self.caches) - 1)
+            hidden, q = self.predict([hidden[0, -1]], history, depth)
             yield rng.choose(q, len(history)), q
 
-    def predict(self, hidden: Tensor, history: History, depth: int) -> tuple[Tensor, Distribution]:
-        """Pair these states with as many of the newest tokens."""
-        cache = self.caches[depth]
-        tokens = as_batch(history.tokens[-hidden.shape[1] :], cache)
-        hidden, logits = self.model.mtp_forward(hidden, tokens, cache, depth, n_logits=1)
-        return hidden, probabilities(on_host(logits)[0], history)
+    def predict(self, states: list[States], history: History, depth: int) -> tuple[States, Distribution]:
+        """Run one module on these states, paired with as many of the newest tokens."""
+        tokens = history.tokens[-len(states) :]
+        hidden, logits = self.model.mtp_step(states, tokens, self.caches[depth], depth, history.top)
+        return hidden, probabilities(logits[0], history)
 
 
-@torch.inference_mode()
 def speculative_tokens(
-    model: Model, history: History, rng: Randomness, drafter: Drafter, rule: Rule,
-    pace: AutoPace | FixedPace, watchers: list[Callable[[Round], None]],
+    model: Model, history: History, rng: Randomness, drafter: Drafter, rule: Rule, pace: Pace,
+    watchers: Sequence[Callable[[Round], None]] = (),
 ) -> Iterator[int]:  # fmt: skip
-    """One pass for each round of drafts. Between rounds the cache holds all but the newest token.
+    """One pass for each round, which gives the accepted drafts and one more token.
 
-    `pace` says how many drafts to ask for. `watchers` are shown each round, to count or print it.
+    Between rounds the cache holds all but the newest token. `pace` says how many drafts to ask for, and a
+    round with none is a plain step. `watchers` are shown each round, to count or print it.
     """
-    cache, taps = model.new_cache(history.capacity), getattr(drafter, "taps", ())  # layers that it would rather read
-    if len(history) > 1:
-        drafter.observe(step(model, history.tokens[:-1], cache, n_logits=0, taps=taps)[0])
+    engine = as_engine(model)
+    if type(drafter) not in (MTPDrafter, NgramDrafter, ModelDrafter, BlockDrafter):
+        drafter = UserDrafter(drafter)
+    cache = engine.new_cache(history.capacity)
+    if len(history) > 1:  # the prefill
+        drafter.observe(engine.step(history.tokens[:-1], cache, n_logits=0, taps=drafter.taps).hidden)
+
     while True:
-        # Draft, leaving room for the one token that every round adds by itself.
+        # 1. Draft, leaving room for the one token that every round adds by itself.
         start, q = len(history), []
         for draft, distribution in islice(drafter.propose(history, rng), min(pace.next_length(), history.room - 1)):
             history.append(draft)
             q.append(distribution)
         drafts = history.tokens[start:]
 
-        # Score the newest token and all the drafts at once. Row j sees the history and j drafts.
-        hidden, logits = step(model, history.tokens[start - 1 :], cache, n_logits=len(drafts) + 1, taps=taps)
-        history.truncate(start)
-        p = [probabilities(logits[0], history)]
-        for draft, row in zip(drafts, logits[1:], strict=True):
-            history.append(draft)
-            p.append(probabilities(row, history))
+        # 2. Score the newest token and all the drafts in one pass. p[j] is `probabilities` after j drafts.
+        hidden, logits = engine.step(history.tokens[start - 1 :], cache, len(drafts) + 1, drafter.taps, history.top)
+        p = TargetDistributions(logits, history, start, drafts)
 
-        # Verify, and take back what was rejected.
+        # 3. Verify.
         accepted, token = rule(drafts, q, p, rng, start)
+        outcome = Round(drafts, q, p, accepted, token)
+        for watch in (pace.update, *watchers):
+            watch(outcome)
+
+        # 4. Take the rejected drafts back from the history, the cache and the drafter, and add the new token.
         history.truncate(start + accepted)
         cache.length = start + accepted
         drafter.observe(hidden[:, : accepted + 1])
         history.append(token)
-
-        outcome = Round(drafts, q, p, accepted, token)
-        for watch in (pace.update, *watchers):
-            watch(outcome)
         yield from history.tokens[start:]
-
-        # If drafting has not been paying, take plain steps for a while.
-        for _ in range(pace.rest()):
-            hidden, logits = step(model, history.tokens[-1:], cache, n_logits=1, taps=taps)
-            drafter.observe(hidden)
-            history.append(rng.choose(probabilities(logits[0], history), len(history)))
-            yield history.tokens[-1]
 
 
 RULES: dict[str, Rule] = {"rejection": rejection_rule, "block": block_rule, "match": match_rule, "topp": topp_rule}
@@ -172,7 +177,7 @@ DRAFTERS: dict[str, Callable[[Model, int], Drafter]] = {"mtp": MTPDrafter, "ngra
 # ---- From prompt to text -----------------------------------------------------------------------
 
 
-def load_model(path: object, device: str | torch.device = "auto") -> tuple[Any, Any, dict[str, Any]]:
+def load_model(path: object, device: str | torch.device = "auto") -> tuple[LanguageModel, Shape, Checkpoint]:
     """The model, its configuration and the checkpoint's contents."""
     target = pick_device(device)
     model, _, checkpoint = open_model(path)
@@ -187,38 +192,41 @@ class Generator:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Tokenizer, device: str | torch.device = "auto", max_seq_len: int | None = None,
-        attn_impl: str | None = None, engine: str | None = None, quantize: str | None = None,
+        self, model: LanguageModel, tokenizer: Tokenizer, device: str | torch.device = "auto",
+        max_seq_len: int | None = None, attn_impl: str | None = None, engine: str | None = None,
+        quantize: str | None = None, job: Job | None = None,
     ) -> None:  # fmt: skip
+        """`job` says how much will be decoded, if that is known. A small job then waits for no compiling."""
         self.context = model.cfg.max_seq_len if max_seq_len is None else max_seq_len
         require(2 <= self.context <= model.cfg.max_seq_len, f"max_seq_len must be from 2 to {model.cfg.max_seq_len}")
         require(tokenizer.vocab_size <= model.cfg.vocab_size, "the tokenizer has more tokens than the model")
         self.tokenizer, self.device, self.attn_impl = tokenizer, pick_device(device), attn_impl
-        self.engine = choose_engine(engine, self.device, attn_impl, quantize)
-        self.target = model.to(self.device)  # the model itself; `self.model` is it as the engine runs it
-        self.model = start_engine(self.target, self.engine, self.device, attn_impl, quantize)
+        self.launcher = Launcher(engine, self.device, attn_impl, quantize)
+        self.target = model.to(self.device)
+        self.runner = self.launcher.start_target(self.target, job)  # the engine object; `self.engine` is its name
+        self.engine = self.runner.name
+        self.model: Model = self.target if self.engine == "torch" else self.runner  # whichever computes the steps
         self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
-        self.draft_models: dict[str, Any] = {}  # those that --draft has named, loaded once
-        self.checkpoint: dict[str, Any] = {}
+        self.draft_models: dict[str, Model | BlockNetwork] = {}  # those that --draft has named, loaded once
+        self.checkpoint: Checkpoint = {}
 
     @classmethod
-    def load(cls, ckpt: object = "bundled", **options: Any) -> "Generator":
+    def load(cls, ckpt: object = "bundled", job: Job | None = None, **options: Any) -> "Generator":
         """`options` are the other fields of `LoadConfig`."""
         cfg = LoadConfig(**options)
         device = pick_device(cfg.device)
         model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer)
-        generator = cls(model, tokenizer, device, attn_impl=cfg.attn, engine=cfg.engine, quantize=cfg.quantize)
+        generator = cls(model, tokenizer, device, None, cfg.attn, cfg.engine, cfg.quantize, job)
         generator.checkpoint = checkpoint
         return generator
 
     def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
-        name, model = str(name or self.default_drafter), model or self.model
-        if kind := DRAFTERS.get(name):
-            return quickest(kind, model)(model, capacity)
+        name, target = str(name or self.default_drafter), model or self.runner
+        if name in DRAFTERS:
+            return DRAFTERS[name](target, capacity)
         if name not in self.draft_models:
-            loaded = open_draft_model(name, self.tokenizer, self.target)
-            self.draft_models[name] = start_drafting(loaded, self.engine, self.device, self.attn_impl)
-        return drafter_for(for_request(self.draft_models[name], self.attn_impl), model, capacity)
+            self.draft_models[name] = self.launcher.start_drafter(open_draft_model(name, self.tokenizer, self.target))
+        return drafter_for(self.draft_models[name], target, capacity)
 
     def stream(
         self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False, **options: Any
@@ -227,25 +235,25 @@ class Generator:
         spec = SpecConfig(**{name: options.pop(name) for name in asdict(SpecConfig()) if name in options})
         cfg, speculative, verify = SampleConfig(**options), spec.spec or trace, spec.verify or "rejection"
         ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens)
-        history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer, self.model)
+        history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
-        # `for_request`, `compile_ahead` and `quickest` let an engine do the same things sooner. Read past them.
-        model = for_request(self.model, self.attn_impl)
-        drafter = self.drafter(spec.draft, history.capacity, model) if speculative else None
-        compile_ahead(model, history.capacity, drafter)
+        drafter = self.drafter(spec.draft, history.capacity) if speculative else None
+        self.runner.prepare(history.capacity, speculative)
         if drafter is None:
-            completion.tokens = plain_tokens(model, history, quickest(SharedNoise, model)(cfg.seed, sample))
+            completion.tokens = plain_tokens(self.runner, history, SharedNoise(cfg.seed, sample))
             return completion
 
         if verify == "topp" and sample == 0:
             note("warning: --verify topp is lossy; its output does not follow the model's distribution")
-        rng = quickest(SharedNoise if verify == "match" else Randomness, model)(cfg.seed, sample)
-        pace = choose_pace(spec.draft_length, model, drafter)
+        # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
+        rng = (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
+        rule, pace = RULES[verify], choose_pace(spec.draft_length, self.runner, drafter)
         watchers: list[Callable[[Round], None]] = [completion.count]
         if trace:
-            watchers.append(Trace(self.tokenizer, verify, completion.rounds))
-        completion.tokens = speculative_tokens(model, history, rng, drafter, RULES[verify], pace, watchers)
+            watchers.append(printer := Trace(self.tokenizer, verify, completion.rounds))
+            rule = printer.recording(rule)
+        completion.tokens = speculative_tokens(self.runner, history, rng, drafter, rule, pace, watchers)
         return completion
 
     def generate(
@@ -275,22 +283,31 @@ def show(prompt: str, chunks: Completion | list[str]) -> None:
 def main(argv: list[str] | None = None) -> None:
     flags = cli.Flags(__doc__, PromptConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
     ask, load = flags.build(PromptConfig), flags.build(LoadConfig)
-    options = asdict(flags.build(SampleConfig)) | asdict(flags.build(SpecConfig))
+    sampling, spec = flags.build(SampleConfig), flags.build(SpecConfig)
+    if ask.compare:
+        require(spec.verify in (None, "match"), "--compare verifies by the match rule; leave out --verify")
+        require(sampling.max_new_tokens, "--compare needs --max-new-tokens of at least 1")
+        spec = replace(spec, verify="match")
     prompt = read_prompt(ask.prompt_file) if ask.prompt_file else ask.prompt
     load = replace(load, ckpt=load.ckpt or default_model())
-    generator = Generator.load(**asdict(load))
+    job = Job(requests=ask.num_samples * (1 + ask.compare), tokens=sampling.max_new_tokens)
+    generator = Generator.load(job=job, **asdict(load))
     prompt = generator.checkpoint["prompt"] if prompt is None else prompt
+    request, shown = ([{"role": "user", "content": prompt}], "") if ask.chat else (prompt, prompt)
 
     for sample in range(ask.num_samples):
-        request = [{"role": "user", "content": prompt}] if ask.chat else prompt
-        completion = generator.stream(request, sample, ask.trace, **options)
+        completion = generator.stream(request, sample, ask.trace, **asdict(sampling), **asdict(spec))
         if sample == 0:
             source = f"trained on {generator.checkpoint['trained_on']}"
             note(f"model: {load.ckpt} ({source}); {generator.engine} engine on {generator.device}")
+        if ask.compare:
+            plain = partial(generator.stream, completion.prompt_ids, sample, **asdict(sampling))
+            compare(plain, partial(plain, **asdict(spec)), shown, ask.json)
+            continue
         if ask.json:
             print(json.dumps(completion.finish(), ensure_ascii=False), flush=True)
         else:  # a trace would break up the text, so it goes first
-            show("" if ask.chat else prompt, list(completion) if ask.trace else completion)
+            show(shown, list(completion) if ask.trace else completion)
         note(summary(completion.meta))
 
 

@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, einsum, nn
 
-from config import ModelConfig, require
+from config import ModelConfig, UserError, require
 
 LATENT_EPS = 1e-6  # V3 fixes the epsilon of the two norms inside MLA
 
@@ -86,7 +86,8 @@ class Cache:
     def claim(self, count: int) -> int:
         """Make room for `count` more tokens, and return the position of the first."""
         start, capacity = self.length, self.rows.shape[-2]
-        require(start + count <= capacity, f"{start + count} tokens do not fit a cache of {capacity}")
+        if start + count > capacity:
+            raise UserError(f"{start + count} tokens do not fit a cache of {capacity}")
         self.length += count
         return start
 

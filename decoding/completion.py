@@ -21,7 +21,6 @@ class Completion:
         self.ids: list[int] = []
         self.chunks: list[str] = []
         self.rounds: list[tuple[int, int, int]] = []  # (tokens before it, drafted, accepted)
-        self.speculative, self.counted = labels.get("mode") == "speculative", 0  # tokens that those rounds gave
         self.finish_reason = ""
         self.seconds = 0.0
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # waits for a character's last byte
@@ -46,9 +45,6 @@ class Completion:
 
     def add(self, token: int) -> str:
         """The text that is safe to show after this token."""
-        if self.speculative and len(self.ids) == self.counted:  # a plain step between rounds counts as one
-            self.rounds.append((self.counted, 0, 0))
-            self.counted += 1
         self.ids.append(token)
         if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
             self.finish_reason = "eos"
@@ -57,7 +53,8 @@ class Completion:
         if self.drop_space and text:
             text, self.drop_space = text.removeprefix(" "), False
 
-        stops = self.cfg.stop
+        if not (stops := self.cfg.stop):
+            return text
         if len(self.ids) > self.cfg.min_tokens:
             # A stop must end in the new text. The first to end wins, however the text is split into tokens.
             starts = ((text.find(stop, max(0, len(self.held) - len(stop) + 1)), len(stop)) for stop in stops)
@@ -71,7 +68,6 @@ class Completion:
 
     def count(self, round: Round) -> None:
         self.rounds.append((len(self.ids), len(round.drafts), round.accepted))
-        self.counted = len(self.ids) + round.accepted + 1
 
     def finish(self) -> dict[str, Any]:
         for _ in self:

@@ -4,21 +4,21 @@ import json
 import os
 import sys
 import unicodedata
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from console import note
 from dataio.tokenizer import Tokenizer
-from decoding.interfaces import Round
+from decoding.interfaces import Distribution, Round, Rule
+from decoding.randomness import Randomness
 
 COLOURS = {"accepted": "32", "rejected": "31", "dropped": "2", "corrected": "33", "extra": "36"}
 LEGEND = """\
 The drafter guesses tokens, each with probability q. One pass of the model gives its own, p.
-  accepted   the draft stands{accepting}
-  rejected   the first draft that does not; those after it are dropped
+  accepted   the draft is kept{accepting}
+  rejected   the first draft that is not kept; those after it are dropped
   corrected  drawn in its place{correcting}
-  extra      no draft was rejected, so the same pass gives one more token from p
-A round that is not shown was a plain step, taken while drafting did not pay."""
+  extra      no draft was rejected, so the same pass gives one more token from p"""
 
 
 def summary(meta: dict[str, Any]) -> str:
@@ -34,34 +34,77 @@ def summary(meta: dict[str, Any]) -> str:
     return line
 
 
+class RecordedFlips(Randomness):
+    """Makes the draws of `rng`, and notes the uniform number u and the chance of each coin flip."""
+
+    def __init__(self, rng: Randomness) -> None:
+        self.rng, self.flips = rng, list[tuple[float, float]]()
+
+    def uniform(self) -> float:
+        return self.rng.uniform()
+
+    def flip(self, chance: float) -> bool:
+        self.flips.append((u := self.uniform(), chance))
+        return bool(u < chance)
+
+    def choose(self, weights: Distribution, position: int) -> int:
+        return self.rng.choose(weights, position)
+
+
 class Trace:
+    """Prints each round. `recording` wraps the rule, so that the draws that decided the round are known."""
+
     def __init__(self, tokenizer: Tokenizer, rule: str, rounds: Sized) -> None:
-        self.tokenizer, self.rounds = tokenizer, rounds
+        self.tokenizer, self.rule, self.rounds = tokenizer, rule, rounds
+        self.flips: list[tuple[float, float]] = []
         self.colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         accepting, correcting = {
-            "rejection": (": always if p >= q, else with chance p/q", ", from where p exceeds q"),
-            "block": (": the drafts are judged as a whole", ", from where p exceeds q"),
-            "match": (": the model drew the same token", ": the model's own draw"),
-            "topp": (": it is among the model's best five", ", from p"),
+            "rejection": (", as a uniform random number u fell below p/q", ", from where p exceeds q"),
+            "block": (", as it is in the longest run that a uniform random number u passed", ", from where p exceeds q"),
+            "match": (", as the model drew the same token", ": the model's own draw"),
+            "topp": (", as it is among the model's best five", ", from p"),
         }[rule]
         note(LEGEND.format(accepting=accepting, correcting=correcting))
+
+    def recording(self, rule: Rule) -> Rule:
+        def recorded(
+            drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
+        ) -> tuple[int, int]:
+            self.flips = (recorder := RecordedFlips(rng)).flips
+            return rule(drafts, q, p, recorder, position)
+
+        return recorded
 
     def __call__(self, round: Round) -> None:
         kept, count = round.accepted, len(round.drafts)
         lines = [f"\nround {len(self.rounds)}: {kept} of {count} drafts accepted"]
         for i, draft in enumerate(round.drafts):
-            lines.append(self.row("accepted" if i < kept else "rejected" if i == kept else "dropped", draft, round, i))
-        lines.append(self.row("extra" if kept == count else "corrected", round.token, round, kept))
+            p, q = round.p[i][draft], round.q[i][draft]
+            verdict = "accepted" if i < kept else "rejected" if i == kept else "dropped"
+            lines.append(self.row(verdict, draft, f"p {p:.3f}  q {q:.3f}  p/q {p / q:5.2f}  {self.draw(round, i)}"))
+        verdict = "extra" if kept == count else "corrected"
+        lines.append(self.row(verdict, round.token, f"p {round.p[kept][round.token]:.3f}"))
         note("\n".join(lines))
 
-    def row(self, verdict: str, token: int, round: Round, i: int) -> str:
+    def draw(self, round: Round, i: int) -> str:
+        """The random draw that judged draft i, if one did."""
+        if self.rule == "rejection" and i < len(self.flips):
+            return f"u {self.flips[i][0]:.2f}"
+        if self.rule == "block" and (tried := len(round.drafts) - 1 - i) < len(self.flips):  # the longest run first
+            return "u {:.2f}, and the run up to here passes below {:.2f}".format(*self.flips[tried])
+        if self.rule == "match" and i <= round.accepted:
+            return f"the model drew {self.quoted(round.token if i == round.accepted else round.drafts[i])}"
+        return ""
+
+    def quoted(self, token: int) -> str:
         spelt = self.tokenizer.spelling(token)
         try:
-            text = json.dumps(spelt.decode(), ensure_ascii=False)
+            return json.dumps(spelt.decode(), ensure_ascii=False)
         except UnicodeDecodeError:  # part of a character
-            text = f"<{spelt.hex(' ')}>"
+            return f"<{spelt.hex(' ')}>"
+
+    def row(self, verdict: str, token: int, figures: str) -> str:
+        text = self.quoted(token)
         width = sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
-        line = f"  {verdict:<10} {text}{' ' * (16 - width)} p {round.p[i][token]:.3f}"
-        if i < len(round.q):
-            line += f"  q {round.q[i][token]:.3f}"
+        line = f"  {verdict:<10} {text}{' ' * (14 - width)} {figures}".rstrip()
         return f"\x1b[{COLOURS[verdict]}m{line}\x1b[0m" if self.colour else line

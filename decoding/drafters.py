@@ -5,24 +5,25 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from decoding.engine import States, as_batch, as_engine
 from decoding.history import History
-from decoding.interfaces import Distribution, Model, as_batch, on_host, one_hot, step
-from decoding.pace import block_costs, step_cost
+from decoding.interfaces import Distribution, Drafter, Model, one_hot
+from decoding.pace import block_costs
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
 from zoo.blocks import BlockNetwork
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Guesses that the text repeats: finds the last few tokens earlier on, and copies what followed."""
 
     SIZES = (4, 3, 2)
-    cost, round_cost = 30.0, 200.0  # looking up is all but free; making q and judging the guess are not
+    cost, round_cost = 10.0, 40.0  # looking up is all but free; making q and judging the guess are not
 
     def __init__(self, target: Model, capacity: int) -> None:
-        self.text = ""  # the settled tokens, a character each, as strings are searched so quickly
+        self.text = ""  # the tokens before this round, a character each, as strings are searched so quickly
 
-    def observe(self, hidden: Tensor) -> None:
+    def observe(self, hidden: States) -> None:
         pass
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
@@ -40,53 +41,54 @@ class NgramDrafter:
         return ""
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
     def __init__(self, model: Model, capacity: int) -> None:
-        self.model, self.context = model, min(capacity, model.cfg.max_seq_len)
-        self.cache = model.new_cache(self.context)
-        self.settled = 0
-        self.cost = step_cost(model, 1)
+        self.model, self.context = as_engine(model), min(capacity, model.cfg.max_seq_len)
+        self.model.prepare(self.context, speculative=True)
+        self.cache, self.cost = self.model.new_cache(self.context), self.model.cost(1)
+        self.verified = 0  # tokens that the target has read and kept
 
-    def observe(self, hidden: Tensor) -> None:
-        """Only the count matters: rows beyond it were made from drafts that did not stand."""
-        self.settled += hidden.shape[1]
-        self.cache.length = min(self.cache.length, self.settled)
+    def observe(self, hidden: States) -> None:
+        """Only the count matters: rows beyond it were made from drafts that were rejected."""
+        self.verified += hidden.shape[1]
+        self.cache.length = min(self.cache.length, self.verified)
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         while len(history) <= self.context:  # past its own context it has nothing to offer
-            _, logits = step(self.model, history.tokens[self.cache.length :], self.cache, n_logits=1)
+            _, logits = self.model.step(history.tokens[self.cache.length :], self.cache, 1, top=history.top)
             q = probabilities(logits[0], history)
             yield rng.choose(q, len(history)), q
 
 
-class BlockDrafter:
+class BlockDrafter(Drafter):
     """One pass of a network from zoo/ gives a state for every draft. The target's own head reads them."""
 
     def __init__(self, network: BlockNetwork, target: Model, capacity: int) -> None:
-        self.network, self.target = network, target
+        self.network, self.target = network, as_engine(target)
         self.taps, self.longest = network.taps, network.cfg.block_size - 1
         self.round_cost, self.cost = block_costs(network, target)
-        self.unread: list[Tensor] = []  # the target's states, which wait until a block needs them
+        self.unread: list[States] = []  # the target's states, which wait until a block needs them
         self.cache = network.new_cache(capacity)
 
-    def observe(self, hidden: Tensor) -> None:
-        """Only settled tokens ever reach the cache, so there is nothing to take back."""
+    def observe(self, hidden: States) -> None:
+        """Only verified tokens ever reach the cache, so there is nothing to take back."""
         if self.network.injected:
             self.unread.append(hidden)
 
+    @torch.inference_mode()
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         network, cache, device = self.network, self.cache, self.cache.rows.device
         if self.unread:
-            states, self.unread = torch.cat(self.unread, dim=1), []
+            states, self.unread = torch.cat([torch.as_tensor(part) for part in self.unread], dim=1), []
             start = cache.claim(states.shape[1])
             cache.rows[..., start : cache.length, :] = network.context_rows(states, start)
         anchor = as_batch(history.tokens[-1:], cache)
         slots = network(anchor, torch.tensor([len(history) - 1], device=device), cache.rows[..., : cache.length, :])
         for slot in slots.split(1, dim=2):
             state = network.given(slot[0], as_batch(history.tokens[-1:], cache))
-            q = probabilities(on_host(self.target.with_logits(state, 1)[1])[0], history)
+            q = probabilities(self.target.head(state[0])[0], history)
             yield rng.choose(q, len(history)), q
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from config import SampleConfig
 from dataio.tokenizer import Tokenizer
+from decoding.engine import TopK
 from decoding.thinking import Thinking
 
 
@@ -11,12 +12,12 @@ class History:
     """Drafts are appended and taken back like any token, each at a cost that ignores the length.
 
     `len(history)` is the position of the next token, and `capacity` the most tokens there will be.
+    `model` is accepted for older callers, and not used.
     """
 
     def __init__(
         self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer, model: object = None
     ) -> None:
-        self.fast_filter = getattr(model, "fast_filter", None)  # an engine may have its own `filtered`
         self.tokens, self.n_prompt, self.capacity, self.cfg = list(prompt), len(prompt), capacity, cfg
         self.vocab_size, self.eos_ids = tokenizer.vocab_size, list(tokenizer.eos_ids)
         self.counts = np.zeros(self.vocab_size, np.int32)  # of generated tokens only
@@ -25,6 +26,9 @@ class History:
         self.thinking = Thinking(prompt, cfg, tokenizer) if cfg.watches_thinking else None
         penalties = cfg.repetition_penalty != 1, cfg.frequency_penalty, cfg.presence_penalty
         self.has_controls = any((*penalties, cfg.min_tokens, cfg.watches_thinking))
+        # A penalty or a mask can bring any token to the top. Without them, an engine may drop the rest early.
+        k = cfg.top_k if cfg.temperature else 1
+        self.top = TopK(k, self.vocab_size) if 0 < k < self.vocab_size and not self.has_controls else None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -48,3 +52,12 @@ class History:
             self.counts[self.tokens.pop()] -= 1
             if self.thinking:
                 self.thinking.pop()
+
+    def replace(self, start: int, tokens: list[int]) -> list[int]:
+        """Put `tokens` in the place of those from position `start` on, and return those."""
+        replaced = self.tokens[start:]
+        if replaced != tokens:
+            self.truncate(start)
+            for token in tokens:
+                self.append(token)
+        return replaced

@@ -1,6 +1,6 @@
-"""All that the decoding loops know about a model, a drafter and a rule."""
+"""What the speculative loop knows about a drafter and a rule, and some helpers for writing your own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,43 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decoding.engine import Engine, LanguageModel, States, as_engine
+from decoding.engine import as_batch as as_batch
+from decoding.engine import on_host as on_host
 from decoding.history import History
 from decoding.randomness import Randomness
 from model import Cache
 
 # Probabilities are float64 NumPy vectors on the host, whatever device the model is on.
 Distribution = np.ndarray
-
-
-class Model(Protocol):
-    """`DeepSeekFlashMini`, or any other architecture or engine with the same steps."""
-
-    cfg: Any  # with vocab_size, max_seq_len and n_mtp
-
-    def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache: ...
-
-    def forward_trunk(
-        self, tokens: Tensor, cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, Tensor]: ...
-
-    def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]: ...
-
-    def mtp_forward(
-        self, hidden: Tensor, next_tokens: Tensor, cache: Cache, depth: int, n_logits: int
-    ) -> tuple[Tensor, Tensor]: ...
+Model = Engine | LanguageModel  # a bare model runs on the torch engine
 
 
 class Drafter(Protocol):
-    """Made anew for each request. It may guess however it likes, so long as it reports q truly.
+    """Made anew for each request. It may guess however it likes, so long as it reports q truly."""
 
-    It may also have `taps`, the layers whose states it would observe in place of the final ones;
-    `round_cost`, paid once in a round that has any drafts; and `longest`, the most it can give.
-    """
+    cost: float  # of one draft, in the microseconds of `Engine.cost`
+    round_cost: float = 0.0  # paid once in a round that has any drafts
+    longest: int | None = None  # the most drafts that it can give in a round
+    taps: tuple[int, ...] = ()  # the layers whose states it observes, if not the final ones
 
-    cost: float  # of one draft, in the units of `step_cost`
-
-    def observe(self, hidden: Tensor) -> None:
-        """Take the target's states [1, s, d] for the next s tokens that are settled."""
+    def observe(self, hidden: States) -> None:
+        """Take the target's states [1, s, d] for the next s tokens that it has read and kept."""
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """Yield drafts, each with the distribution it was drawn from.
@@ -53,8 +38,29 @@ class Drafter(Protocol):
         """
 
 
+class UserDrafter(Drafter):
+    """Wraps a drafter of your own, which then needs only `cost` and the two methods.
+
+    On every engine it runs without gradients, and is given the target's states as a tensor.
+    """
+
+    def __init__(self, drafter: Any) -> None:
+        self.drafter = drafter
+        for name in ("cost", "round_cost", "longest", "taps"):
+            if hasattr(drafter, name):
+                setattr(self, name, getattr(drafter, name))
+
+    @torch.inference_mode()
+    def observe(self, hidden: States) -> None:
+        self.drafter.observe(torch.as_tensor(hidden))
+
+    @torch.inference_mode()
+    def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
+        yield from self.drafter.propose(history, rng)
+
+
 # (drafts, q, p, rng, the first draft's position) -> (how many drafts to keep, the token after them)
-Rule = Callable[[list[int], list[Distribution], list[Distribution], Randomness, int], tuple[int, int]]
+Rule = Callable[[list[int], list[Distribution], Sequence[Distribution], Randomness, int], tuple[int, int]]
 
 
 @dataclass
@@ -63,7 +69,7 @@ class Round:
 
     drafts: list[int]
     q: list[Distribution]
-    p: list[Distribution]
+    p: Sequence[Distribution]
     accepted: int
     token: int
 
@@ -71,20 +77,9 @@ class Round:
 def step(
     model: Model, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
 ) -> tuple[Tensor, np.ndarray]:
-    """One forward step for one sequence: its states [1, s, d], and the last logits [n_logits, vocab]."""
-    if direct := getattr(model, "direct_step", None):  # an engine may have its own
-        return direct(tokens, cache, n_logits, taps)
-    wanted = {"taps": taps} if taps else {}  # a model without taps still serves the other drafters
-    hidden, logits = model.forward_trunk(as_batch(tokens, cache), cache, n_logits, **wanted)
-    return hidden, on_host(logits)
-
-
-def as_batch(tokens: list[int], cache: Cache) -> Tensor:
-    return torch.from_numpy(np.array([tokens], np.int64)).to(cache.rows.device)
-
-
-def on_host(logits: Tensor) -> np.ndarray:
-    return logits.float().numpy(force=True)[0]
+    """`Engine.step`, with the states as a tensor [1, s, d] and the logits as an array [n_logits, vocabulary]."""
+    hidden, logits = as_engine(model).step(tokens, cache, n_logits, taps)
+    return torch.as_tensor(hidden), np.asarray(logits)
 
 
 def one_hot(token: int, size: int) -> Distribution:

@@ -1,25 +1,29 @@
 """How many tokens to draft in a round.
 
-The choice rests on earlier rounds and on a fixed model of costs, never on the clock, so the same
+The choice rests on earlier rounds and on the engine's fixed costs, never on the clock, so the same
 command gives the same text. It is made before the round's first draw, so it cannot bias the output.
 """
 
-import math
-from typing import Any
+from typing import Protocol
 
 from config import require
-from decoding.interfaces import Drafter, Model, Round
+from decoding.engine import as_engine, torch_cost
+from decoding.interfaces import Drafter, Model, Round, UserDrafter
+from zoo.blocks import BlockNetwork
 
 LONGEST = 8
-BOOKKEEPING = 30  # what a round costs beside its steps, in the units of `step_cost`
+
+
+class Pace(Protocol):
+    def next_length(self) -> int:
+        """The most drafts to ask for in the next round. With 0, the round is a plain step."""
+
+    def update(self, round: Round) -> None: ...
 
 
 class FixedPace:
     def __init__(self, length: int) -> None:
         self.length = length
-
-    def rest(self) -> int:
-        return 0
 
     def next_length(self) -> int:
         return self.length
@@ -29,84 +33,70 @@ class FixedPace:
 
 
 class AutoPace:
-    """If each draft stands with chance a, n drafts give 1 + a + ... + aⁿ tokens. Pick the best rate."""
+    """If each draft is accepted with chance a, n drafts give 1 + a + ... + aⁿ tokens. Pick the best rate.
 
-    HOPE = 0.8  # the chance that is assumed at first
-    MEMORY = 0.97  # per round with drafts
-    DOUBT = 0.04  # a loss this small is borne, as the estimate is noisy and resting leaves it as it is
-    TRIALS = 0.01  # when drafting does not pay, this share of the time still goes on it: the text may change
+    The acceptance rate a is a running average that starts from a prior. While no draft would pay,
+    rounds have none, apart from a rare trial in case the text has changed.
+    """
+
+    PRIOR, PRIOR_WEIGHT = 0.8, 12.0  # the acceptance rate assumed at first, and how many drafts it counts for
+    DECAY = 0.97  # of the average and the prior, in each round with drafts
+    TOLERANCE = 0.04  # an expected loss this small is borne, as the estimate is noisy and only drafting improves it
+    TRIAL_SHARE = 0.01  # of the time, for trials
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
-        round_cost += BOOKKEEPING
-        self.costs = [step_cost(target, n + 1) + n * draft_cost + (n > 0) * round_cost for n in range(longest + 1)]
-        self.accepted, self.judged, self.hoped = 0.0, 0.0, 12.0  # the hope counts for as much as that many drafts
-        self.length, self.can_pay = self.best_length(self.HOPE), self.best_length(1.0) > 0
-        self.promising, self.patience = False, 1
+        cost = as_engine(target).cost
+        self.costs = [cost(n + 1) + n * draft_cost + (n > 0) * round_cost for n in range(longest + 1)]
+        self.accepted, self.judged, self.prior_weight = 0.0, 0.0, self.PRIOR_WEIGHT
+        self.length, self.can_pay = self.best_length(self.PRIOR), self.best_length(1.0) > 0
+        self.trial_interval = (self.costs[1] / self.costs[0] - 1) / self.TRIAL_SHARE
+        self.until_trial, self.backoff = self.trial_interval, 1
 
-    def best_length(self, chance: float) -> int:
-        tokens, rates = 0.0, []
-        for n, cost in enumerate(self.costs):
-            tokens += chance**n
-            rates.append(tokens / cost if n else (1 - self.DOUBT) / cost)
-        return rates.index(max(rates))
-
-    def rest(self) -> int:
-        """Plain steps to take before the next round: enough, if it is only a trial, to make its cost small.
-
-        A drafter must also read what it missed, so the wait doubles while trials fail.
-        """
-        if self.length or self.promising:
-            return 0
-        return round(self.patience * (self.costs[1] / self.costs[0] - 1) / self.TRIALS)
+    def best_length(self, acceptance: float) -> int:
+        best, best_rate, tokens = 0, (1 - self.TOLERANCE) / self.costs[0], 1.0
+        for n in range(1, len(self.costs)):
+            tokens = 1 + acceptance * tokens
+            if tokens / self.costs[n] > best_rate:
+                best, best_rate = n, tokens / self.costs[n]
+        return best
 
     def next_length(self) -> int:
-        return self.length or 1
+        return self.length or int(self.can_pay and self.until_trial <= 0)
 
     def update(self, round: Round) -> None:
-        self.promising = round.accepted > 0 and self.can_pay
         if not round.drafts:
+            self.until_trial -= 1
             return
         # The chance that each draft had says more than how its coin fell.
-        judged = zip(round.drafts[: round.accepted + 1], round.p, round.q, strict=False)
-        chances = [min(1.0, p.item(draft) / q.item(draft)) for draft, p, q in judged]
-        self.accepted = self.MEMORY * self.accepted + sum(chances)
-        self.judged = self.MEMORY * self.judged + len(chances)
-        self.hoped *= self.MEMORY if chances[0] > 0.01 else 0.5  # a guess with no chance at all is telling
-        self.patience = 1 if self.length or self.promising else min(4, 2 * self.patience)
-        self.length = self.best_length((self.accepted + self.HOPE * self.hoped) / (self.judged + self.hoped))
+        judged = enumerate(round.drafts[: round.accepted + 1])
+        chances = [min(1.0, round.p[i].item(draft) / round.q[i].item(draft)) for i, draft in judged]
+        self.accepted = self.DECAY * self.accepted + sum(chances)
+        self.judged = self.DECAY * self.judged + len(chances)
+        self.prior_weight *= self.DECAY if chances[0] > 0.01 else 0.5  # a guess with no chance at all is telling
+        # A drafter must catch up on the tokens that it missed, so the wait doubles while trials fail.
+        self.backoff = 1 if self.length or round.accepted else min(4, 2 * self.backoff)
+        self.until_trial = 0 if round.accepted else self.backoff * self.trial_interval
+        prior = self.PRIOR * self.prior_weight
+        self.length = self.best_length((self.accepted + prior) / (self.judged + self.prior_weight))
 
 
 def choose_pace(length: str | int | None, target: Model, drafter: Drafter) -> AutoPace | FixedPace:
-    longest = getattr(drafter, "longest", None)
+    drafter = UserDrafter(drafter)
     if length is None or length == "auto":
-        return AutoPace(target, drafter.cost, getattr(drafter, "round_cost", 0.0), longest or LONGEST)
-    fits = longest is None or int(length) <= longest
-    require(fits, f"{length} drafts were asked for and this drafter's block holds {longest}; lower --draft-length")
+        return AutoPace(target, drafter.cost, drafter.round_cost, drafter.longest or LONGEST)
+    require(
+        int(length) <= (drafter.longest or int(length)),
+        f"{length} drafts were asked for and this drafter's block holds {drafter.longest}; lower --draft-length",
+    )
     return FixedPace(int(length))
 
 
-def step_cost(model: Any, tokens: int, mtp: bool = False, n_logits: int | None = None) -> float:
-    """Rough microseconds for a step and its sampling, fitted on a two-core CPU. Only ratios matter."""
-    cfg = model.cfg
-    layers = 1 if mtp else cfg.n_layers
-    weights = layers * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
-    sampling = (tokens if n_logits is None else n_logits) * (30 + cfg.vocab_size * 0.004)
-    engine = getattr(model, "engine", "torch")
-    if engine == "compiled":  # every verify block is padded to one size; a guess for a GPU
-        return 100 + layers * (50 if tokens == 1 else 65) + sampling
-    if engine == "torch":  # calling operators, more than running them
-        return (
-            250 + layers * (400 + 110 * (tokens > 1) + 30 * tokens) + weights * (1.7 + 0.2 * tokens) * 1e-4 + sampling
-        )
-    if weights < 16e6:  # in the CPU's cache, so arithmetic sets the pace; two cores share the tokens
-        return weights * (7 + 4 * math.ceil(tokens / 2)) * 1e-5 + sampling
-    memory = 3.3 * model.head.itemsize + 0.35 * tokens + 1.5 * (tokens > 4)  # a fifth token needs a second tile
-    return weights * max(memory, 1 + 1.45 * tokens) * 1e-5 + sampling  # the slower of it and arithmetic
+def step_cost(model: Model, tokens: int, mtp: bool = False, n_logits: int | None = None) -> float:
+    """`Engine.cost`, for a bare model too. `n_logits` is accepted for older callers, and not used."""
+    return as_engine(model).cost(tokens, mtp)
 
 
-def block_costs(network: Any, target: Any) -> tuple[float, float]:
-    """Of a block drafter's pass, which always runs in torch, and of each draft that is read from it."""
-    size, head = network.cfg.block_size, target.cfg.vocab_size * target.cfg.dim
-    per_layer = 400 + 25 * size + network.weights_per_layer * (1.7 + 0.2 * size) * 1e-4
-    per_weight = 2e-4 if getattr(target, "engine", "torch") == "torch" else 0.7e-4
-    return 700 + network.n_layers * per_layer, 250 + head * per_weight + target.cfg.vocab_size * 0.004
+def block_costs(network: BlockNetwork, target: Model) -> tuple[float, float]:
+    """Of a block drafter's pass, which always runs in torch, and of each draft that the target's head reads from it."""
+    layers, head = network.n_layers, target.cfg.vocab_size * target.cfg.dim
+    return torch_cost(layers, layers * network.weights_per_layer, network.cfg.block_size), torch_cost(0, head, 1)

@@ -4,24 +4,28 @@ Plain decoding, drafting and verifying all call `probabilities`, and it depends 
 arguments. That is why every control means the same with speculation as without.
 """
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from config import SampleConfig, require
+from decoding.engine import Candidates, Logits
 from decoding.history import History
-from decoding.interfaces import one_hot
+from decoding.interfaces import Distribution, one_hot
 
 
-def probabilities(logits: np.ndarray, history: History) -> np.ndarray:
-    # Some models pad their vocabulary with rows that spell nothing.
-    scores = logits[: history.vocab_size]
-    if history.has_controls:
-        scores = controlled(scores, history)
-    quick = history.fast_filter(scores, history.cfg) if history.fast_filter else None
-    return filtered(scores, history.cfg) if quick is None else quick
+def probabilities(logits: Logits, history: History) -> Distribution:
+    """The next token's distribution after `history`: penalties and masks first, and then the filters."""
+    if isinstance(logits, Candidates):  # the engine has taken the top k, as no penalty or mask is in use
+        return softmax_filtered(logits, history.cfg, history.vocab_size)
+    scores = logits[: history.vocab_size]  # some models pad their vocabulary with rows that spell nothing
+    return filtered(controlled(scores, history) if history.has_controls else scores, history.cfg)
 
 
 def controlled(logits: np.ndarray, history: History) -> np.ndarray:
-    """Penalties and masks. A mask is a score of -inf."""
+    """Penalties and masks. A mask is a score of -inf. A new one must also set `History.has_controls`."""
     cfg, scores = history.cfg, logits.astype(np.float64)
     if history.generated < cfg.min_tokens:
         scores[history.eos_ids] = -np.inf
@@ -35,29 +39,66 @@ def controlled(logits: np.ndarray, history: History) -> np.ndarray:
     return scores
 
 
-def filtered(scores: np.ndarray, cfg: SampleConfig) -> np.ndarray:
-    """Temperature, top-k, top-p and min-p, in that order."""
+def filtered(scores: np.ndarray, cfg: SampleConfig) -> Distribution:
+    """Top-k, and then temperature, top-p and min-p."""
     best = scores.argmax()
-    require(np.isfinite(scores[best]), "the model's logits are NaN or infinite; its weights are damaged")
-    if cfg.temperature == 0:
-        return one_hot(int(best), len(scores))
-
-    tokens = top_k(scores, cfg.top_k) if 0 < cfg.top_k < len(scores) else np.arange(len(scores))
-    gaps = scores[tokens].astype(np.float64) - float(scores[best])
-    weights = np.exp(np.maximum(gaps, -800 * cfg.temperature) / cfg.temperature)  # e^-800 is 0; beyond lies overflow
-    keep = weights >= cfg.min_p
-    if cfg.top_p < 1:
-        total = weights.sum()
-        # Tokens below this floor cannot reach the nucleus even all together, so need no sorting.
-        order = (keep & (weights >= (1 - cfg.top_p) * total / len(weights))).nonzero()[0]
-        order = order[(-weights[order]).argsort(kind="stable")]
-        keep = order[: weights[order].cumsum().searchsorted(cfg.top_p * total) + 1]
-    distribution = np.zeros(len(scores))
-    distribution[tokens[keep]] = weights[keep] / weights[keep].sum()
-    return distribution
+    if cfg.temperature == 0 or not math.isfinite(scores[best]):
+        tokens = best[None]
+    elif 0 < cfg.top_k < len(scores):
+        tokens = top_k(scores, cfg.top_k)
+    else:
+        # Tokens below this floor cannot reach the nucleus even all together, so no time goes on sorting them.
+        floor = float(scores[best]) + cfg.temperature * math.log((1 - cfg.top_p or 1) / len(scores))
+        tokens = (-np.maximum(scores, floor, dtype=np.float64)).argsort(kind="stable")
+        tokens = np.concatenate([best[None], tokens[tokens != best]])
+    return softmax_filtered(Candidates(tokens, scores[tokens].astype(np.float64)), cfg, len(scores))
 
 
 def top_k(scores: np.ndarray, k: int) -> np.ndarray:
-    """Ties go to the lower token, as they do in greedy decoding."""
+    """The k best tokens, best first. A tie goes to the lower token, as it does in greedy decoding."""
     tokens = (scores >= np.partition(scores, -k)[-k]).nonzero()[0]
-    return tokens if len(tokens) == k else tokens[(-scores[tokens]).argsort(kind="stable")[:k]]
+    return tokens[(-scores[tokens]).argsort(kind="stable")[:k]]
+
+
+def softmax_filtered(candidates: Candidates, cfg: SampleConfig, vocab_size: int) -> Distribution:
+    """Temperature, top-p and min-p over the candidates, which come best first."""
+    tokens, logits = candidates
+    best = logits.item(0)
+    require(math.isfinite(best), "the model's logits are NaN or infinite; its weights are damaged")
+    if cfg.temperature == 0:
+        return one_hot(tokens.item(0), vocab_size)
+
+    gaps = np.maximum(logits - best, -800 * cfg.temperature)  # e^-800 is 0 already, and beyond it lies overflow
+    weights = np.exp(gaps / cfg.temperature)
+    if cfg.top_p < 1:
+        mass = weights.cumsum()
+        weights[mass.searchsorted(cfg.top_p * mass.item(-1)) + 1 :] = 0
+    if cfg.min_p:
+        weights[weights < cfg.min_p] = 0
+    distribution = np.zeros(vocab_size)
+    distribution[tokens] = weights / np.add.reduce(weights)
+    return distribution
+
+
+class TargetDistributions(Sequence[Distribution]):
+    """The list p of one round: p[j] is the target's distribution after the round's first j drafts.
+
+    Each row is computed when it is first read, as most rules never look past the first rejection.
+    """
+
+    def __init__(self, logits: Sequence[Logits] | np.ndarray, history: History, start: int, drafts: list[int]) -> None:
+        self.logits, self.history, self.start, self.drafts = logits, history, start, drafts
+        self.rows: list[Distribution | None] = [None] * len(logits)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, j: Any) -> Any:
+        if isinstance(j, slice):
+            return [self[i] for i in range(len(self))[j]]
+        if self.rows[j] is None:
+            # The row must see the history that plain decoding would have had, or penalties would differ.
+            later = self.history.replace(self.start, self.drafts[: j % len(self.rows)])
+            self.rows[j] = probabilities(self.logits[j], self.history)
+            self.history.replace(self.start, later)
+        return self.rows[j]

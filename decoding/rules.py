@@ -1,5 +1,7 @@
 """The verification rules beside `rejection_rule` in generate.py, which is the one to read first."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from decoding.interfaces import Distribution
@@ -8,11 +10,11 @@ from decoding.randomness import Randomness
 
 def residual(p: Distribution, q: Distribution, weight: float = 1.0) -> Distribution:
     """(weight p - q)+, not normalised: the probability that drafting from q leaves unserved."""
-    return np.maximum(weight * p - q, 0.0)
+    return np.maximum((p if weight == 1 else weight * p) - q, 0.0)
 
 
 def block_rule(
-    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+    drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
 ) -> tuple[int, int]:
     """Judge the drafts as a whole, so that a likely one can make up for an unlikely one before it.
 
@@ -32,7 +34,7 @@ def block_rule(
 
 
 def match_rule(
-    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+    drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
 ) -> tuple[int, int]:
     """The target draws its own tokens, and drafts are kept while they agree.
 
@@ -45,7 +47,7 @@ def match_rule(
 
 
 def topp_rule(
-    drafts: list[int], q: list[Distribution], p: list[Distribution], rng: Randomness, position: int
+    drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
 ) -> tuple[int, int]:
     """LOSSY, and here as a warning: keep any draft among the best 5 tokens that the filters left.
 

@@ -1,35 +1,89 @@
-"""Ways to run a model's forward step.
+"""Choosing and starting an engine. decoding/engine.py has the protocol that they share.
 
-torch     the model itself; on a CPU, with the weights of its layers folded together (folded.py)
+torch     the model itself (decoding/engine.py)
 fused     Numba kernels, for a CPU (kernels.py, fused_deepseek.py, fused_llama.py)
 compiled  the model itself in steps of fixed shape, under torch.compile (compiled.py)
 """
 
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from config import LoadConfig, UserError, require
 from console import install_line, need, note
-from engines.folded import FoldedBlock, folded, is_paired, view_as
+from decoding.engine import Engine, LanguageModel, TorchEngine
+from engines.errors import ModelEdited, NotCompiled
 from model import DeepSeekFlashMini
 from zoo.blocks import BlockNetwork
-from zoo.dflash import DFlash
+
+COMPILE_SECONDS = 20  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
 
 
-def choose_engine(name: str | None, device: torch.device, attn: str | None, quantize: str | None = None) -> str:
-    """The engine that was named if it can run, or else the fastest that can."""
-    LoadConfig(engine=name, attn=attn, quantize=quantize)
-    require(not quantize or name in (None, "fused"), f"--quantize needs the fused engine; leave out --engine {name}")
-    if name == "fused" or quantize:
-        asked = "--quantize" if quantize else "--engine fused"
-        require(attn is None, f"--attn picks a path in model.py, which {asked} does not run; give only one")
-        require(device.type == "cpu", f"{asked} runs on a CPU; add --device cpu")
-        need("numba", "fast", asked)
-    if quantize:
-        note(f"warning: --quantize {quantize} rounds the weights, so the output follows a slightly different model")
-    return name or ("fused" if device.type == "cpu" and attn is None and has_numba() else "torch")
+class Job(NamedTuple):
+    """How much a script is about to decode."""
+
+    requests: int
+    tokens: int  # at most, in each
+
+
+class Launcher:
+    """Starts the engines of a target and its draft models: the one that was named, or else the best that can run."""
+
+    def __init__(self, name: str | None, device: torch.device, attn: str | None, quantize: str | None) -> None:
+        LoadConfig(engine=name, attn=attn, quantize=quantize)
+        require(not quantize or name in (None, "fused"), f"--quantize needs the fused engine; leave out --engine {name}")
+        self.device, self.attn, self.quantize = device, attn, quantize
+        self.insisting = "--quantize" if quantize else "--engine fused" if name == "fused" else ""  # on the fused one
+        if self.insisting:
+            asked = self.insisting
+            require(attn is None, f"--attn picks a path in model.py, which {asked} does not run; give only one")
+            require(device.type == "cpu", f"{asked} runs on a CPU; add --device cpu")
+            need("numba", "fast", asked)
+        if quantize:
+            note(f"warning: --quantize {quantize} rounds the weights, so the output follows a slightly different model")
+        self.name = name or ("fused" if device.type == "cpu" and attn is None and has_numba() else "torch")
+        self.may_compile = True
+
+    def start_target(self, model: LanguageModel, job: Job | None = None) -> Engine:
+        if job and not self.insisting:
+            seconds = job.requests * min(job.tokens, model.cfg.max_seq_len) * TorchEngine(model).cost(1) / 1e6
+            self.may_compile = seconds > COMPILE_SECONDS
+        engine = self.start(model, int8=bool(self.quantize))
+        self.name = engine.name
+        return engine
+
+    def start_drafter(self, drafter: LanguageModel | BlockNetwork) -> Engine | BlockNetwork:
+        """A block drafter runs in torch. A large draft model is rounded unasked, which changes only its guesses."""
+        if isinstance(drafter, BlockNetwork):
+            return drafter
+        return self.start(drafter.to(self.device), int8=not isinstance(drafter, DeepSeekFlashMini), who=" for the drafter")
+
+    def start(self, model: LanguageModel, int8: bool, who: str = "") -> Engine:
+        has_mla = isinstance(model, DeepSeekFlashMini)
+        require(has_mla or self.attn is None, "--attn chooses between the two MLA paths, and this model has no MLA")
+        if self.name == "compiled":
+            from engines.compiled import Compiled
+
+            return Compiled(model, self.device, self.attn)
+        if self.name == "fused":
+            try:
+                return start_fused(model, int8, self.may_compile)
+            except NotCompiled:
+                note(f"using the torch engine{who}; add --engine fused once to compile the much faster default")
+            except ModelEdited as edit:
+                require(not self.insisting, f"{edit}, so {self.insisting} would run another model; leave it out")
+                note(f"using the torch engine{who}, as {edit}")
+        return TorchEngine(model, self.attn)
+
+
+def start_fused(model: LanguageModel, int8: bool = False, may_compile: bool = True) -> Engine:
+    from engines.check import checked_engine
+    from engines.fused_llama import FusedLlama
+    from engines.jit import compiling
+
+    with compiling(allowed=may_compile):
+        return checked_engine(model, int8) if isinstance(model, DeepSeekFlashMini) else FusedLlama(model, int8)
 
 
 @cache
@@ -40,57 +94,3 @@ def has_numba() -> bool:
         note(f"using the torch engine; for the much faster fused one, run: {install_line('fast')}")
         return False
     return True
-
-
-def start_engine(
-    model: Any, engine: str, device: torch.device, attn: str | None = None, quantize: str | None = None
-) -> Any:
-    """Something with the model's own `new_cache`, `forward_trunk`, `mtp_forward` and `with_logits`."""
-    ours = isinstance(model, DeepSeekFlashMini)
-    require(ours or attn is None, "--attn chooses between the two MLA paths, and this model has no MLA")
-    model = model.to(device)
-    if engine == "fused" and ours:
-        from engines.fused_deepseek import FusedDeepSeek
-
-        return FusedDeepSeek(model, int8=bool(quantize))
-    if engine == "fused":
-        from engines.fused_llama import FusedLlama
-
-        return FusedLlama(model, int8=bool(quantize))
-    if ours:
-        model.set_attn_impl(attn or "absorb")
-    if engine == "compiled":
-        from engines.compiled import Compiled
-
-        return Compiled(model, device)
-    return model
-
-
-def start_drafting(drafter: Any, engine: str, device: torch.device, attn: str | None = None) -> Any:
-    """A block drafter runs in torch. A draft model may be rounded unasked, as the output stays exact."""
-    if isinstance(drafter, DFlash) and device.type == "cpu" and is_paired(drafter.blocks[0]):
-        drafter.blocks = torch.nn.ModuleList(view_as(FoldedBlock, block).fold() for block in drafter.blocks)
-    if isinstance(drafter, BlockNetwork):
-        return drafter
-    large = not isinstance(drafter, DeepSeekFlashMini)  # so that its step waits for memory
-    return start_engine(drafter, engine, device, attn, "int8" if large and engine == "fused" else None)
-
-
-def for_request(model: Any, attn: str | None) -> Any:
-    """What decodes the next request. Since the last, the model may have been trained or lent to another Generator."""
-    if isinstance(weights := getattr(model, "model", model), DeepSeekFlashMini):
-        weights.set_attn_impl(attn or "absorb")
-    return folded(model) if isinstance(model, DeepSeekFlashMini) and attn is None else model
-
-
-def quickest(kind: Any, model: Any) -> Any:
-    """A class, or the engine's own version of it."""
-    return getattr(model, "quicker", {}).get(getattr(kind, "__name__", None), kind)
-
-
-def compile_ahead(model: Any, capacity: int, drafter: Any) -> None:
-    """Before a request's clock starts."""
-    draft_model = getattr(drafter, "model", None)  # the model itself, if its MTP head drafts
-    for each in (model, draft_model):
-        if each is not None and getattr(each, "engine", None) == "compiled":
-            each.prepare(capacity, blocks=drafter is not None, mtp=draft_model is model)

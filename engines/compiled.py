@@ -8,21 +8,26 @@ are prompts, run uncompiled.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from console import note
+from decoding.engine import LanguageModel, States, Step, TopK, TorchEngine, as_batch, on_host, stacked
 from devices import require_compiler
 from model import Cache, DeepSeekFlashMini, MoE
 
 BLOCK = 9  # the newest token and eight drafts
 SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
 assert BLOCK <= MoE.FEW_TOKENS  # sorting tokens by expert would need their numbers on the host
+PER_STEP, PER_LAYER, PER_BLOCK_LAYER = 150, 50, 65  # microseconds; a guess for a GPU, as none has been measured
+
+Outputs = tuple[Tensor, Tensor, Tensor]  # states, logits and the new cache rows
 
 
 class FixedCache(Cache):
@@ -31,21 +36,23 @@ class FixedCache(Cache):
     def __init__(self, rows: Tensor, start: Tensor) -> None:
         self.rows, self.start = rows, start
 
-    def place(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
+    def place(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
         count, capacity = x.shape[1], self.rows.shape[-2]
         new, old = torch.arange(count, device=x.device), torch.arange(capacity, device=x.device)
         mask = torch.cat([(old < self.start).expand(count, -1), new <= new[:, None]], dim=1)
         self.extended = [F.pad(rows, (0, 0, 0, count)) for rows in self.rows]
-        return rope[(self.start + new).clamp(max=len(rope) - 1)], mask, self.extended  # padding may overshoot
+        return rope[(self.start + new).clamp(max=len(rope) - 1)], mask, [*self.extended]  # padding may overshoot
 
     def new_rows(self) -> Tensor:
         return torch.stack([rows[..., self.rows.shape[-2] :, :] for rows in self.extended])
 
 
-def fixed_step(model: Any, depth: int, hidden: Tensor | None, tokens: Tensor, rows: Tensor, start: Tensor) -> Any:
+def fixed_step(
+    model: LanguageModel, depth: int, hidden: Tensor | None, tokens: Tensor, rows: Tensor, start: Tensor
+) -> Outputs:
     """The trunk if `depth` is -1, or else that MTP module. The trunk gives the states after every layer."""
     cache = FixedCache(rows, start)
-    if depth >= 0:
+    if hidden is not None and isinstance(model, DeepSeekFlashMini):
         return *model.mtp_forward(hidden, tokens, cache, depth), cache.new_rows()
     states, logits = model.forward_trunk(tokens, cache, taps=tuple(range(model.cfg.n_layers + 1)))
     last = states[:, :, -1]
@@ -53,7 +60,7 @@ def fixed_step(model: Any, depth: int, hidden: Tensor | None, tokens: Tensor, ro
     return torch.cat([states, final[:, :, None]], dim=2), logits, cache.new_rows()
 
 
-def recorded(step: Callable[[], Any]) -> Callable[[], Any]:
+def recorded(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
     """`step` as a CUDA graph. Each call reads the same input tensors, and writes over the same outputs.
 
     torch.compile's "reduce-overhead" would record one too, but then check every weight at every call.
@@ -65,25 +72,35 @@ def recorded(step: Callable[[], Any]) -> Callable[[], Any]:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         outputs = step()
 
-    def replay() -> Any:
+    def replay() -> Outputs:
         graph.replay()
         return outputs
 
     return replay
 
 
-class Compiled:
-    engine = "compiled"
-    backend: Any = "inductor"
+class FixedStep(NamedTuple):
+    """A compiled step on one cache, and the inputs to fill before each call."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    run: Callable[[], Outputs]
+    hidden: Tensor | None
+    tokens: Tensor
+    start: Tensor
+    keep_alive: list[Tensor]  # what a CUDA graph reads by its address
+
+
+class Compiled(TorchEngine):
+    name = "compiled"
+    backend: str | Callable[..., object] = "inductor"
+
+    def __init__(self, model: LanguageModel, device: torch.device, attn: str | None = None) -> None:
         if self.backend == "inductor" and device.type != "mps":
             require_compiler("--engine compiled")
-        self.model, self.cfg, self.with_logits = model, model.cfg, model.with_logits
+        super().__init__(model, attn)
         self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend)
         self.made: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self.spare: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
-        self.steps: dict[tuple[int, int, int], Any] = {}
+        self.steps: dict[tuple[int, int, int], FixedStep] = {}
 
     def cache_size(self, capacity: int) -> int:
         return min(self.cfg.max_seq_len, max(SMALLEST_CACHE, 1 << (capacity - 1).bit_length()))
@@ -93,72 +110,74 @@ class Compiled:
         """A CUDA graph is recorded for fixed addresses, so a finished request's rows serve the next."""
         size = self.cache_size(capacity)
         if not (spare := self.spare[size, mtp]):
-            spare.append((self.model.new_cache(size, mtp=True) if mtp else self.model.new_cache(size)).rows)
+            spare.append(super().new_cache(size, mtp=mtp).rows)
             self.made[size, mtp].append(spare[-1])
         cache = Cache(spare.pop().zero_())  # a masked row still must not be NaN
         weakref.finalize(cache, spare.append, cache.rows)
         return cache
 
-    @torch.inference_mode()
-    def prepare(self, capacity: int, blocks: bool, mtp: bool) -> None:
-        """Compile and record now what a request will need, so that it is not counted as decoding."""
+    def prepare(self, capacity: int, speculative: bool) -> None:
+        """Compile and record now what a request will need."""
         if not self.steps:
             note("compiling the model's steps, which takes minutes the first time")
         if not self.made[self.cache_size(capacity), False]:
             self.new_cache(capacity)
-        for depth, size in product(range(-1, self.cfg.n_mtp * mtp), (1, BLOCK) if blocks else (1,)):
-            for rows in self.made[self.cache_size(capacity), depth >= 0]:  # a drafter holds its own already
-                self.step_for(depth, size, rows)
+        with self.decoding():
+            for depth, size in product(range(-1, self.cfg.n_mtp), (1, BLOCK) if speculative else (1,)):
+                for rows in self.made[self.cache_size(capacity), depth >= 0]:  # a drafter holds its own already
+                    self.step_for(depth, size, rows)
 
-    def forward_trunk(
-        self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, Tensor]:
-        if tokens.shape[1] > (BLOCK if cache.length else 1):  # plain decoding need not compile a block for its prompt
-            return self.model.forward_trunk(tokens, cache, n_logits, taps)
+    def step(
+        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
+    ) -> Step:
+        if len(tokens) > (BLOCK if cache.length else 1):  # plain decoding need not compile a block for its prompt
+            return super().step(tokens, cache, n_logits, taps)
         states, logits = self.run(-1, None, tokens, cache, n_logits)
-        return torch.stack([states[:, :, tap] for tap in taps], dim=2) if taps else states[:, :, -1], logits
+        return Step(torch.stack([states[:, :, tap] for tap in taps], dim=2) if taps else states[:, :, -1], logits)
 
-    def mtp_forward(
-        self, hidden: Tensor, next_tokens: Tensor, cache: Cache, depth: int = 0, n_logits: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        if next_tokens.shape[1] > BLOCK:
-            return self.model.mtp_forward(hidden, next_tokens, cache, depth, n_logits)
-        return self.run(depth, hidden, next_tokens, cache, n_logits)
+    def mtp_step(
+        self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None
+    ) -> Step:
+        if len(tokens) > BLOCK:
+            return super().mtp_step(hidden, tokens, cache, depth)
+        return Step(*self.run(depth, stacked(hidden), tokens, cache, 1))
 
-    def step_for(self, depth: int, size: int, rows: Tensor) -> Any:
+    def cost(self, tokens: int, mtp: bool = False) -> float:
+        return PER_STEP + (1 if mtp else self.cfg.n_layers) * (PER_LAYER if tokens == 1 else PER_BLOCK_LAYER)
+
+    def step_for(self, depth: int, size: int, rows: Tensor) -> FixedStep:
         if (key := (depth, size, rows.data_ptr())) not in self.steps:
             self.steps[key] = self.new_step(depth, size, rows)
         return self.steps[key]
 
-    def new_step(self, depth: int, size: int, rows: Tensor) -> tuple[Callable[[], Any], list[Any], list[Tensor]]:
-        """A step on this cache, the inputs to fill before each call, and what must outlive its graph."""
+    def new_step(self, depth: int, size: int, rows: Tensor) -> FixedStep:
         hidden = rows.new_zeros(1, size, self.cfg.dim) if depth >= 0 else None
         tokens, start = rows.new_zeros(1, size, dtype=torch.long), rows.new_zeros((), dtype=torch.long)
         graphs, model = self.graphs, self.model
 
-        def step() -> Any:
+        def step() -> Outputs:
             with torch._dynamo.config.patch(recompile_limit=256):  # each model, module and pair of sizes is one
                 return graphs(model, depth, hidden, tokens, rows, start)
 
-        ours = isinstance(self.model, DeepSeekFlashMini)
-        read = [rows, self.model.rope, *(self.model.state_dict().values() if ours else ())]
+        read = [rows, model.rope, *(model.state_dict().values() if isinstance(model, DeepSeekFlashMini) else ())]
         if not rows.is_cuda:
             step()  # which compiles it
-            return step, [hidden, tokens, start], read
+            return FixedStep(step, hidden, tokens, start, read)
         with torch.cuda.device(rows.device):
-            return recorded(step), [hidden, tokens, start], read
+            return FixedStep(recorded(step), hidden, tokens, start, read)
 
-    @torch.inference_mode()
     def run(
-        self, depth: int, hidden: Tensor | None, tokens: Tensor, cache: Cache, n_logits: int | None
-    ) -> tuple[Tensor, Tensor]:
-        count = tokens.shape[1]
+        self, depth: int, hidden: Tensor | None, tokens: list[int], cache: Cache, n_logits: int
+    ) -> tuple[Tensor, np.ndarray]:
+        count = len(tokens)
         start, size = cache.claim(count), 1 if count == 1 else BLOCK
-        step, (fixed_hidden, fixed_tokens, fixed_start), _ = self.step_for(depth, size, cache.rows)
-        fixed_tokens[:, :count] = tokens  # the padding is whatever was there before, as no real token sees it
-        fixed_start.fill_(start)
-        if fixed_hidden is not None:
-            fixed_hidden[:, :count] = hidden
-        states, logits, new_rows = step()
-        cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]
-        return states[:, :count].clone(), logits[:, 0 if n_logits is None else count - n_logits : count].clone()
+        with self.decoding():
+            step = self.step_for(depth, size, cache.rows)
+            # The padding is whatever was there before, as no real token sees it.
+            step.tokens[:, :count] = as_batch(tokens, cache)
+            step.start.fill_(start)
+            if step.hidden is not None and hidden is not None:
+                step.hidden[:, :count] = hidden
+            states, logits, new_rows = step.run()
+            cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]
+            return states[:, :count].clone(), on_host(logits[:, count - n_logits : count].clone())

@@ -5,37 +5,23 @@ over the layers, with the MTP modules' blocks after the trunk's, so a step is on
 """
 
 from collections import namedtuple
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
-from numba.typed import List
 from numpy import float32 as f32
 from numpy import ndarray as Array
-from torch import Tensor
+from torch import nn
 
-from config import require
+from config import ModelConfig, UserError, require
+from decoding.engine import States, Step, TopK
 from engines.fused import Fused
-from engines.fused_mtp import FusedMTPDrafter
-from engines.jit import borrowed, bump, entry_point, kernel, threaded, warming_up
-from engines.kernels import (
-    add,
-    as_floats,
-    as_int8,
-    as_weights,
-    attend,
-    blend,
-    columns,
-    embed,
-    gated,
-    linear,
-    paste,
-    rms_norm,
-    rotate,
-    wide_linear,
-)
+from engines.int8 import as_int8
+from engines.jit import Held, entry_point, kernel
+from engines.kernels import add, as_floats, as_weights, attend, blend, columns, embed, gated, linear, paste, rms_norm, rotate
+from engines.threads import THREADS, board, fetch_add, task, wait_for, wake_workers
 from model import LATENT_EPS, Cache, DeepSeekFlashMini, MoE
 
 Shape = namedtuple("Shape", "h c n r v n_layers n_dense k n_groups n_active_groups route_scale eps")
@@ -47,7 +33,7 @@ Weights = namedtuple("Weights", "shape embed head norm rope attention mixture mt
 
 
 @kernel
-def remember(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, rows: Array) -> None:
+def write_cache(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, rows: Array) -> None:
     """Write the new tokens' latents and rotary keys into their cache `rows`."""
     new_rows = linear(x, w.kv_down[layer])
     rotate(new_rows, shape.c, 2, 1, rope)
@@ -94,14 +80,14 @@ def route(logits: Array, bias: Array, shape: Shape) -> None:
         biased[e], logits[e] = scores[e] + bias[e], 0
 
     if shape.n_active_groups < shape.n_groups:
-        size, merit = len(logits) // shape.n_groups, np.full(shape.n_groups, -np.inf, f32)
-        for a in range(len(logits)):  # a group's merit is the best sum of two of its members
+        size, group_scores = len(logits) // shape.n_groups, np.full(shape.n_groups, -np.inf, f32)
+        for a in range(len(logits)):  # a group's score is the best sum of two of its members
             for b in range(a // size * size, a):
-                merit[a // size] = max(merit[a // size], biased[a] + biased[b])
+                group_scores[a // size] = max(group_scores[a // size], biased[a] + biased[b])
         for _ in range(shape.n_active_groups):
-            merit[best(merit)] = -np.inf
+            group_scores[best(group_scores)] = -np.inf
         for e in range(len(logits)):
-            if merit[e // size] > -np.inf:
+            if group_scores[e // size] > -np.inf:
                 biased[e] = -np.inf
 
     total = 1e-20
@@ -147,12 +133,6 @@ def mixture(x: Array, w: Mixture, layer: int, shape: Shape) -> Array:
     return out
 
 
-@entry_point
-def hold(w: Weights) -> Any:
-    """The weights in a list of one, which Numba need not unpack at each call and can pass to a threaded loop."""
-    return List([borrowed(w)])
-
-
 @kernel
 def keep_tapped(tapped: Array, taps: Array, done: int, x: Array) -> None:
     for i in range(len(taps)):
@@ -160,75 +140,56 @@ def keep_tapped(tapped: Array, taps: Array, done: int, x: Array) -> None:
             paste(tapped, i * x.shape[1], x, 0, x.shape[1])
 
 
-@kernel
+@task
 def blocks(
-    x: Array, held: Any, first: int, cache: Array, start: int, taps: Array, tapped: Array, written: Array, part: int
-) -> None:
-    """Take the tokens x through the layers from `first` on. They are part `part` of the step's tokens.
+    part: int, parts: int, tokens: Array, held: Any, first: int, cache: Array, start: int, taps: Array, tapped: Array,
+    written: Array,
+) -> None:  # fmt: skip
+    """Take one part of the tokens through the layers from `first` on. So a verify block gets a core for each token.
 
-    All that they need of earlier parts is those parts' cache rows. `written` counts the layers for which
-    each part has written them.
+    All that a part needs of earlier parts is their cache rows. `written` counts the layers for which each
+    part has written them.
     """
-    w = held[0]
-    keep_tapped(tapped, taps, 0, x)
+    a, b, w = len(tokens) * part // parts, len(tokens) * (part + 1) // parts, held[0]
+    x, start = tokens[a:b], start + a
+    keep_tapped(tapped[a:b], taps, 0, x)
     for done in range(len(cache)):
         layer, rows, rope = first + done, cache[done, 0], w.rope[start:]
         normed = rms_norm(x, w.attention.norm[layer], w.shape.eps)
-        remember(normed, w.attention, layer, w.shape, rope, rows[start:])
-        while part and bump(written, part - 1, 0) <= done:
-            pass
-        bump(written, part, 1)
+        write_cache(normed, w.attention, layer, w.shape, rope, rows[start:])
+        if part:
+            wait_for(written, part - 1, done + 1, -1)
+        fetch_add(written, part, 1)
         add(x, attention(normed, w.attention, layer, w.shape, rope, rows, start))
         add(x, mixture(rms_norm(x, w.mixture.norm[layer], w.shape.eps), w.mixture, layer, w.shape))
-        keep_tapped(tapped, taps, done + 1, x)
-
-
-@threaded
-def blocks_on_all_cores(
-    x: Array, held: Any, first: int, cache: Array, start: int, taps: Array, tapped: Array, written: Array
-) -> None:
-    """A single token cannot use the other cores this way. A verify block gets them almost for free."""
-    cores = len(written) - 1
-    for _ in prange(cores):
-        part = bump(written, cores, 1)  # handed out in order, so none waits for a part that has not begun
-        a, b = len(x) * part // cores, len(x) * (part + 1) // cores
-        blocks(
-            borrowed(x)[a:b], held, first, borrowed(cache), start + a, borrowed(taps), borrowed(tapped)[a:b],
-            borrowed(written), part,
-        )  # fmt: skip
+        keep_tapped(tapped[a:b], taps, done + 1, x)
 
 
 @entry_point
 def forward(
-    held: Any, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, n_logits: int, cores: int,
-    taps: Array, last_only: bool,
-) -> Any:  # fmt: skip
-    """The trunk if `depth` is -1, or else that MTP module, reading `hidden`. Arrays keep a batch of one.
+    held: Any, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, taps: Array, tapped: Array, out: Array
+) -> None:
+    """The trunk if `depth` is -1, or else that MTP module, reading `hidden`. The final states go to `out`.
 
-    With `last_only`, an MTP module writes every token's cache row but goes on with the last token alone.
+    If an MTP module's `out` has room for the last tokens only, the others get their cache rows and no more.
     """
     w = held[0]
-    shape, x = w.shape, embed(w.embed, tokens[0])
+    shape, x = w.shape, embed(w.embed, tokens)
     s, d = x.shape
-    first, norm = 0, w.norm
+    first, norm, skipped = 0, w.norm, s - len(out)
     if depth >= 0:
         both = np.empty((s, 2 * d), f32)
         paste(both, 0, rms_norm(x, w.mtp.token_norm[depth], shape.eps), 0, d)
-        paste(both, d, rms_norm(hidden[0], w.mtp.hidden_norm[depth], shape.eps), 0, d)
+        paste(both, d, rms_norm(hidden, w.mtp.hidden_norm[depth], shape.eps), 0, d)
         x, first, norm = linear(both, w.mtp.merge[depth]), shape.n_layers + depth, w.mtp.norm[depth]
-        if last_only and s > 1:
-            normed = rms_norm(x[: s - 1], w.attention.norm[first], shape.eps)
-            remember(normed, w.attention, first, shape, w.rope[start:], cache[0, 0, start:])
-            x, start, s = x[s - 1 :], start + s - 1, 1
+        if skipped:
+            normed = rms_norm(x[:skipped], w.attention.norm[first], shape.eps)
+            write_cache(normed, w.attention, first, shape, w.rope[start:], cache[0, 0, start:])
+            x = x[skipped:]
 
-    tapped, written = np.empty((s, len(taps) * d), f32), np.zeros(min(s, cores) + 1, np.int64)
-    if min(s, cores) > 1:
-        blocks_on_all_cores(x, held, first, cache, start, taps, tapped, written)
-    else:
-        blocks(x, held, first, cache, start, taps, tapped, written, 0)
-    x = rms_norm(x, norm, shape.eps)
-    states, logits = tapped if len(taps) else x, wide_linear(x[s - n_logits :], w.head)
-    return states.reshape(1, s, states.shape[1]), logits.reshape(1, n_logits, len(w.head))
+    parts = max(1, min(len(x), board()[THREADS]))
+    blocks(parts, (x, held, first, cache, start + skipped, taps, tapped, np.zeros(parts, np.int64)))
+    paste(out, 0, rms_norm(x, norm, shape.eps), 0, d)
 
 
 def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
@@ -237,22 +198,22 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
     `int8` spares the routers, whose close scores would flip, and what is not read by `matmul`.
     """
     cfg, mtp = model.cfg, list(model.mtp)
-    layers: list[Any] = [*model.blocks, *(module.block for module in mtp)]
+    layers = [*model.blocks, *(module.get_submodule("block") for module in mtp)]
     mixtures = [block.mlp for block in layers if isinstance(block.mlp, MoE)]
     exact = all(torch.equal(w, w.bfloat16().to(w.dtype)) for w in model.parameters() if w.ndim > 1)
     dtype = torch.bfloat16 if exact else torch.float32
 
-    def matrices(modules: list[Any], name: str, ndim: int = 2) -> Array:
+    def matrices(modules: Sequence[nn.Module], name: str, ndim: int = 2) -> Array:
         found = [attrgetter(name)(module).detach().to(dtype) for module in modules]
         stored = as_int8 if int8 and name not in ("embed.weight", "attn.kv_up.weight", "router.weight") else as_weights
-        return stored(torch.stack(found) if found else torch.empty([0] * (ndim + 1), dtype=dtype))
+        return stored(torch.stack(found) if found else torch.empty([0] + [1] * ndim, dtype=dtype))
 
-    def vectors(modules: list[Any], name: str) -> Array:
+    def vectors(modules: Sequence[nn.Module], name: str) -> Array:
         return as_floats(
             torch.stack([attrgetter(name)(module) for module in modules]) if modules else torch.empty(0, 0)
         )
 
-    def mlps(modules: list[Any], name: str, ndim: int = 2) -> MLP:
+    def mlps(modules: Sequence[nn.Module], name: str, ndim: int = 2) -> MLP:
         return MLP(*(matrices(modules, f"{name}.{part}", ndim) for part in MLP._fields))
 
     ranked = layers if cfg.q_rank else []
@@ -261,7 +222,7 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
         Shape(cfg.n_heads, cfg.kv_rank, cfg.nope_dim, cfg.rope_dim, cfg.v_dim, cfg.n_layers, cfg.n_dense_layers,
               cfg.n_active, cfg.n_groups, cfg.n_active_groups, float(cfg.route_scale), float(cfg.norm_eps)),
         table,
-        table if cfg.tie_embeddings and not int8 else matrices([model], "head.weight")[0],
+        table if model.head.weight is model.embed.weight and not int8 else matrices([model], "head.weight")[0],
         vectors([model], "norm.weight")[0],
         as_floats(model.rope),
         Attention(
@@ -287,62 +248,59 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
     )  # fmt: skip
 
 
+NO_STATES, NO_TAPS = np.empty((0, 0), f32), np.empty(0, np.int64)
+
+
+class ArrayCache(Cache):
+    """Keeps its rows at hand as a NumPy array too, since a call into torch would be felt beside so short a step."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        super().__init__(rows)
+        self.array = rows.numpy()
+
+
 class FusedDeepSeek(Fused):
+    """The kernels check no bounds, so whatever could lead them astray is refused here."""
+
+    cfg: ModelConfig
+
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
         self.cfg, self.weights = model.cfg, gather_weights(model, int8)
-        self.head, self.no_hidden, self.no_taps = self.weights.head, np.empty((1, 0, 0), f32), np.empty(0, np.int64)
-        self.quicker = self.quicker | ({"MTPDrafter": FusedMTPDrafter} if self.cfg.n_mtp == 1 else {})
-        with warming_up():
-            self.held = hold(self.weights)
+        self.held, self.head_weights = Held(self.weights), self.weights.head
         self.warm_up()
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         cfg = self.cfg
         require(capacity <= cfg.max_seq_len, f"{capacity} tokens do not fit a context of {cfg.max_seq_len}")
-        return Cache(torch.empty(1 if mtp else cfg.n_layers, 1, capacity, cfg.kv_rank + cfg.rope_dim))
+        shape = (1 if mtp else cfg.n_layers, 1, capacity, cfg.kv_rank + cfg.rope_dim)
+        return ArrayCache(torch.empty(shape, dtype=torch.float32))
 
-    def direct_step(
-        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, Array]:
-        """As `decoding.interfaces.step`, with no detour through tensors."""
-        states, logits = self.run(np.array([tokens], np.int64), self.no_hidden, -1, cache, n_logits, taps)
-        return torch.from_numpy(states), logits[0]
+    def step(
+        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
+    ) -> Step:
+        count, wanted, tapped = len(tokens), NO_TAPS, NO_STATES
+        if taps:
+            wanted, tapped = np.array(self.checked(taps), np.int64), np.empty((count, len(taps) * self.cfg.dim), f32)
+        states = self.run(tokens, NO_STATES, -1, cache, wanted, tapped, count)
+        logits = self.logits(states[max(0, count - n_logits) :], top)
+        return Step(tapped.reshape(1, count, len(taps), -1) if taps else states[None], logits)
 
-    def forward_trunk(
-        self, tokens: Tensor, cache: Cache, n_logits: int | None = None, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, Tensor]:
-        states, logits = self.run(np.ascontiguousarray(tokens.numpy()), self.no_hidden, -1, cache, n_logits, taps)
-        return torch.from_numpy(states), torch.from_numpy(logits)
-
-    def mtp_forward(
-        self, hidden: Tensor, next_tokens: Tensor, cache: Cache, depth: int = 0, n_logits: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        require(depth >= 0, "mtp_forward needs an existing module")
-        states, logits = self.run(np.ascontiguousarray(next_tokens.numpy()), as_floats(hidden), depth, cache, n_logits)
-        return torch.from_numpy(states), torch.from_numpy(logits)
+    def mtp_step(
+        self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None
+    ) -> Step:
+        inputs, last = np.array(hidden, f32), self.cfg.n_mtp - 1
+        if not 0 <= depth <= last or inputs.shape != (len(tokens), self.cfg.dim):
+            raise UserError("an MTP step needs an existing module, and one state for each token")
+        states = self.run(tokens, inputs, depth, cache, NO_TAPS, NO_STATES, 1 if depth == last else len(tokens))
+        return Step(states[None], self.logits(states[-1:], top))
 
     def run(
-        self, ids: Array, hidden: Array, depth: int, cache: Cache, n_logits: int | None, taps: tuple[int, ...] = (),
-        last_only: bool = False,
-    ) -> tuple[Array, Array]:  # fmt: skip
-        cfg, rows, (batch, count) = self.cfg, cache.rows.numpy(), ids.shape
-        # The kernels check no bounds, so whatever could lead them astray is refused here.
-        fits = batch == 1 and len(rows) == (1 if depth >= 0 else cfg.n_layers)
-        require(fits, "the fused engine takes one sequence, on a cache from its own new_cache")
-        fits = depth < 0 or depth < cfg.n_mtp and hidden.shape == (1, count, cfg.dim)
-        require(fits, "mtp_forward needs an existing module, and one state for each token")
-        n_logits = count if n_logits is None else min(n_logits, count)
-        wanted = np.array(self.checked(taps), np.int64) if taps else self.no_taps
-        states, logits = forward(
-            self.held,
-            ids,
-            hidden,
-            depth,
-            rows,
-            cache.claim(count),
-            n_logits,
-            torch.get_num_threads(),
-            wanted,
-            last_only,
-        )
-        return states.reshape(1, count, len(taps), cfg.dim) if taps else states, logits
+        self, tokens: list[int], hidden: Array, depth: int, cache: Cache, taps: Array, tapped: Array, n_states: int
+    ) -> Array:
+        rows = cache.array if isinstance(cache, ArrayCache) else cache.rows.numpy()
+        if len(rows) != (1 if depth >= 0 else self.cfg.n_layers):
+            raise UserError("the fused engine needs a cache from its own new_cache")
+        ids, states = np.array(tokens, np.int64), np.empty((n_states, self.cfg.dim), f32)
+        wake_workers()
+        forward(self.held, ids, hidden, depth, rows, cache.claim(len(tokens)), taps, tapped, states)
+        return states

@@ -1,4 +1,4 @@
-"""How kernels are compiled, and where the result is kept."""
+"""How kernels are compiled, where the result is kept, and how weights reach them cheaply."""
 
 import hashlib
 import os
@@ -8,21 +8,25 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import torch
+import numpy as np
 from numba.core import cgutils, event
-from numba.extending import intrinsic
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from console import note
+from engines.errors import NotCompiled
 
 F = TypeVar("F", bound=Callable[..., Any])
-HERE = Path(__file__).resolve().parent
 # Sums may be reordered, which is what lets them be vectorised. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+HERE = Path(__file__).resolve().parent
+# Numba would notice a change in an entry point's own file only, so the cache's folder is named after them all.
+SOURCES = [text for file in sorted(HERE.glob("*.py")) if b"engines.jit" in (text := file.read_bytes()) or b"numba" in text]
+VERSION = hashlib.sha256(b"".join(SOURCES)).hexdigest()[:12]
 
 
 def kernel(function: F, **options: Any) -> F:
-    """Compiled as part of whichever entry point calls it."""
-    compiled = numba.njit(function, **OPTIONS, **options)
+    """Compiled as part of whichever entry point calls it. Python cannot call it."""
+    compiled = numba.njit(function, **OPTIONS | {"no_cpython_wrapper": True} | options)
     # Left alone, Numba compiles a function anew for each constant that it is called with.
     specialise = compiled.get_call_template
     compiled.get_call_template = lambda args, named: specialise(tuple(map(numba.types.unliteral, args)), named)
@@ -30,80 +34,102 @@ def kernel(function: F, **options: Any) -> F:
 
 
 def inlined(function: F) -> F:
-    return kernel(function, forceinline=True, no_cpython_wrapper=True)
-
-
-def threaded(function: F) -> F:
-    """Its `prange` loop is shared among the cores."""
-    return kernel(function, parallel=True)
+    return kernel(function, forceinline=True)
 
 
 def entry_point(function: F) -> F:
     """Called from Python, and cached on disk together with all that it calls.
 
-    Numba would notice a change in the entry point's own file only, so the folder is named after them all.
+    It writes its results into arrays that it is given. Returning one would run Python code, where Ctrl-C cannot land.
     """
-    texts = (file.read_bytes() for file in sorted(HERE.glob("*.py")))
-    sources = hashlib.sha256(b"".join(text for text in texts if b"numba" in text or b"engines.jit" in text)).hexdigest()
     config: Any = numba.config
-    chosen = config.CACHE_DIR
-    config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{sources[:12]}")
+    chosen, options = config.CACHE_DIR, {"nogil": True, "no_cpython_wrapper": False}
+    config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{VERSION}")
     try:
-        return kernel(function, cache=True)  # falls back on the user's cache folder
+        return kernel(function, cache=True, **options)  # falls back on the user's cache folder
     except RuntimeError:  # nowhere to write: compile on every run
-        return kernel(function)
+        return kernel(function, **options)
     finally:
         config.CACHE_DIR = chosen
 
 
-@intrinsic
-def borrowed(typing: Any, arrays: Any) -> Any:
-    """The same array, or nested tuples of them, with no reference counts. The caller must keep them alive.
+class CompileListener(event.Listener):
+    noted = False
 
-    Numba counts every view that it takes of a weight, and cores that count together wait for each other.
-    """
-
-    def strip(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-        if isinstance(kind, numba.types.BaseTuple):
-            parts = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
-            return context.make_tuple(builder, kind, [strip(context, builder, *part) for part in parts])
-        if not isinstance(kind, numba.types.Array):
-            return value
-        array = context.make_array(kind)(context, builder, value)
-        array.meminfo, array.parent = array.meminfo.type(None), array.parent.type(None)
-        return array._getvalue()
-
-    return arrays(arrays), lambda context, builder, signature, args: strip(context, builder, arrays, args[0])
-
-
-@intrinsic
-def bump(typing: Any, counters: Any, index: Any, amount: Any) -> Any:
-    """Add to counters[index] and return what it held. A core that sees the change sees all writes before it."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = context.make_array(counters)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", builder.gep(first, [args[1]]), args[2], "acq_rel")
-
-    return numba.int64(counters, numba.int64, numba.int64), emit
-
-
-class CompileNotice(event.Listener):
-    shown = False
+    def __init__(self, allowed: bool) -> None:
+        self.allowed = allowed
 
     def on_start(self, event: object) -> None:
-        if not self.shown:
-            CompileNotice.shown = True
-            note("compiling the fused engine's kernels, which takes about a minute; later runs reuse them")
+        if not self.allowed:
+            raise NotCompiled
+        if not CompileListener.noted:
+            CompileListener.noted = True
+            note("compiling the fused engine's kernels, which takes up to a minute; later runs reuse them")
 
     def on_end(self, event: object) -> None:
         pass
 
 
 @contextmanager
-def warming_up() -> Iterator[None]:
-    """Around an engine's first step, which compiles its kernels or loads them."""
-    threads = torch.get_num_threads()  # follows OMP_NUM_THREADS, and leaves hyperthreads out
-    numba.set_num_threads(min(threads, cast(Any, numba.config).NUMBA_NUM_THREADS))
-    torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP count that torch shares
-    with event.install_listener("numba:compile", CompileNotice()):
+def compiling(allowed: bool) -> Iterator[None]:
+    """Around an engine's start, which loads its kernels from the cache, or else compiles them if that is allowed."""
+    with event.install_listener("numba:compile", CompileListener(allowed)):
         yield
+
+
+# ---- Passing many arrays ------------------------------------------------------------------------
+
+
+def uncounted(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """The same array, or nested tuples of them, with no reference counts. Their owner must keep them alive.
+
+    Numba counts every view that it takes of a weight, and cores that count together wait for each other.
+    """
+    if isinstance(kind, numba.types.BaseTuple):
+        parts = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+        return context.make_tuple(builder, kind, [uncounted(context, builder, *part) for part in parts])
+    if not isinstance(kind, numba.types.Array):
+        return value
+    array = context.make_array(kind)(context, builder, value)
+    array.meminfo, array.parent = array.meminfo.type(None), array.parent.type(None)
+    return array._getvalue()
+
+
+class Held:
+    """A tuple of weights that kernels get by its address, and read as `held[0]`.
+
+    Numba would otherwise inspect each of its arrays at every call, which takes longer than a small layer.
+    """
+
+    def __init__(self, weights: tuple[Any, ...]) -> None:
+        self.weights, self.memory = weights, np.empty(4096, np.int64)
+        self.address, self._numba_type_ = self.memory.ctypes.data, HeldType(numba.typeof(weights))
+        hold(self, weights)
+
+
+class HeldType(numba.types.CPointer):
+    pass
+
+
+register_model(HeldType)(models.PointerModel)
+
+
+@unbox(HeldType)
+def unbox_held(kind: Any, held: Any, c: Any) -> Any:
+    address = c.pyapi.object_getattr_string(held, "address")
+    pointer = c.builder.bitcast(c.pyapi.long_as_voidptr(address), c.context.get_value_type(kind))
+    c.pyapi.decref(address)
+    return NativeValue(pointer)
+
+
+@intrinsic
+def write_uncounted(typing: Any, held: Any, weights: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(uncounted(context, builder, weights, args[1]), args[0])
+
+    return numba.void(held, weights), emit
+
+
+@entry_point
+def hold(held: Any, weights: Any) -> None:
+    write_uncounted(held, weights)

@@ -5,27 +5,27 @@ ones. Compiling the whole step into one function leaves only the arithmetic. Nea
 `matmul`, and speculation pays only if `matmul` does five tokens for little more than one.
 
 Activations are float32 matrices with a row for each token. Weights stay in 16 bits if they came
-that way, which halves the memory to read, or are rounded to 8 on request. Both are widened in registers.
+that way, which halves the memory to read, and are widened in registers. For 8 bits, see int8.py.
 """
 
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from numba import prange
+from numba import types
+from numba.extending import overload
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
-from devices import empty_weights
-from engines.jit import borrowed, inlined, kernel, threaded
-from engines.simd import LANES, fma, item_size, load, load_float, load_one, prefetch, splat, store, times, totals
+from engines.int8 import count_rows, integer_matmul, quantize
+from engines.jit import inlined, kernel
+from engines.simd import LANES, LINE, fma, item_size, load, load_one, prefetch, splat, store, totals
+from engines.threads import task
 
-GROUP = 64  # int8 weights that share a scale
-THREADED_WORK = 2**18  # multiplications, below which waking the other cores costs more than it saves
-LINE = 64  # bytes that the cache fetches together
+UNROLL = 64  # columns in one turn of a tile's loop
+PART_WORK = 2**17  # weights times tokens, below which a part costs more to hand out than it saves
+MOST_PARTS = 24
 AHEAD = 384  # bytes of weights that are asked for before they are needed
-PARTS = 24  # into which a threaded product is cut
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
 
 
@@ -34,24 +34,6 @@ def as_weights(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().contiguous()
     bits = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype)
     return (tensor.view(bits) if bits else tensor.float()).numpy()
-
-
-def as_int8(tensor: torch.Tensor) -> Array:
-    """Each row in groups: GROUP whole numbers up to 127, with a scale of their own, and then a float32 factor.
-
-    The factor is this group's scale over the next one's, and at the row's end the scale itself. Multiplied
-    into a running sum after each group, it keeps that sum in the right units at no cost for each weight.
-    """
-    rows, groups = tensor.detach().flatten(0, -2), -(-tensor.shape[-1] // GROUP)
-    out = empty_weights((len(rows), groups, GROUP + 4), torch.int8)
-    for part, out_part in zip(rows.split(128), out.split(128), strict=True):  # a few at a time, in the cache
-        if part.numel():
-            part = F.pad(part.float(), (0, -part.shape[1] % GROUP)).unflatten(1, (groups, GROUP))
-            scales = part.abs().amax(2, keepdim=True) / 127
-            scales = scales.maximum(scales.amax(1, keepdim=True) * 1e-6).clamp_min(1e-30)  # no ratio may overflow
-            factors = scales / F.pad(scales[:, 1:], (0, 0, 0, 1), value=1.0)
-            out_part[..., :GROUP], out_part[..., GROUP:] = (part / scales).round_(), factors.view(torch.int8)
-    return out.view(*tensor.shape[:-1], groups * (GROUP + 4)).numpy()
 
 
 def as_floats(tensor: torch.Tensor) -> Array:
@@ -67,22 +49,11 @@ def fma3(three: Any, one: Any, sums: Any) -> Any:
 
 
 @inlined
-def advance(sums: Any, x: Array, tokens: Any, at: int, w: Array, rows: Any, skip: int) -> Any:
+def advance(sums: Any, x: Array, tokens: Any, at: int, w: Array, rows: Any) -> Any:
     """One more vector of columns. Each weight is loaded and widened once, and then serves every token."""
-    three = load(w, rows[0], at + skip), load(w, rows[1], at + skip), load(w, rows[2], at + skip)
+    three = load(w, rows[0], at), load(w, rows[1], at), load(w, rows[2], at)
     a, b = fma3(three, load(x, tokens[0], at), sums[0]), fma3(three, load(x, tokens[1], at), sums[1])
     return a, b, fma3(three, load(x, tokens[2], at), sums[2]), fma3(three, load(x, tokens[3], at), sums[3])
-
-
-@inlined
-def times3(a: Any, b: Any) -> Any:
-    return times(a[0], b[0]), times(a[1], b[1]), times(a[2], b[2])
-
-
-@inlined
-def rescaled(sums: Any, w: Array, rows: Any, at: int) -> Any:
-    factors = splat(load_float(w, rows[0], at)), splat(load_float(w, rows[1], at)), splat(load_float(w, rows[2], at))
-    return times3(sums[0], factors), times3(sums[1], factors), times3(sums[2], factors), times3(sums[3], factors)
 
 
 @inlined
@@ -100,21 +71,17 @@ def tile(x: Array, w: Array, out: Array, token: int, rows: Any, n: int) -> None:
     """
     tokens, zero = (token, token + min(1, n - 1), token + min(2, n - 1), token + n - 1), splat(f32(0))
     zeros, width, size = (zero, zero, zero), x.shape[1], item_size(w)
-    sums, skip = (zeros, zeros, zeros, zeros), 0  # `skip` is the bytes of int8 factors passed so far
-    for first in range(0, width - GROUP + 1, GROUP):
-        for vector in range(GROUP // LANES):
+    sums = zeros, zeros, zeros, zeros
+    for first in range(0, width - UNROLL + 1, UNROLL):
+        for vector in range(UNROLL // LANES):
             at = first + vector * LANES
             if vector * LANES * size % LINE == 0:
-                prefetch(w, rows[0], at + skip + AHEAD // size)
-                prefetch(w, rows[1], at + skip + AHEAD // size)
-                prefetch(w, rows[2], at + skip + AHEAD // size)
-            sums = advance(sums, x, tokens, at, w, rows, skip)
-        if size == 1:
-            sums, skip = rescaled(sums, w, rows, first + skip + GROUP), skip + 4
-    for at in range(width - width % GROUP, width - LANES + 1, LANES):  # a last group that is not whole
-        sums = advance(sums, x, tokens, at, w, rows, skip)
-    if size == 1 and width % GROUP:
-        sums = rescaled(sums, w, rows, w.shape[1] - 4)
+                prefetch(w, rows[0], at + AHEAD // size)
+                prefetch(w, rows[1], at + AHEAD // size)
+                prefetch(w, rows[2], at + AHEAD // size)
+            sums = advance(sums, x, tokens, at, w, rows)
+    for at in range(width - width % UNROLL, width - LANES + 1, LANES):
+        sums = advance(sums, x, tokens, at, w, rows)
     put(out, token, rows, sums[0])
     if n > 1:
         put(out, token + 1, rows, sums[1])
@@ -124,8 +91,8 @@ def tile(x: Array, w: Array, out: Array, token: int, rows: Any, n: int) -> None:
         put(out, token + 3, rows, sums[3])
 
 
-@kernel
-def matmul(x: Array, w: Array, out: Array, part: int, parts: int) -> None:
+@task
+def matmul(part: int, parts: int, x: Array, w: Array, out: Array) -> None:
     """One part of out = x @ w[: out's width].T
 
     Tokens are the inner loop, so weights come from memory once and from the cache after that.
@@ -160,33 +127,37 @@ def matmul(x: Array, w: Array, out: Array, part: int, parts: int) -> None:
         for first in range(begin, end):
             for row in range(first, count, third):
                 weight = load_one(w, row, at)
-                if item_size(w) == 1:
-                    weight = load_one(w, row, at + at // GROUP * 4) * load_float(w, row, w.shape[1] - 4)
                 for token in range(tokens):
                     out[token, row] += x[token, at] * weight
 
 
-@threaded
-def matmul_on_all_cores(x: Array, w: Array, out: Array) -> None:
-    for part in prange(PARTS):
-        matmul(borrowed(x), borrowed(w), borrowed(out), int(np.intp(part)), PARTS)
+def by_weight_type(for_floats: Any, for_int8: Any) -> Any:
+    """A function of (w, ...) that is one or the other. Only the one that the weights need is compiled."""
+
+    def function(*args: Any) -> Any:
+        raise NotImplementedError("only kernels can call this")
+
+    overload(function, strict=False)(lambda w, *rest: for_int8 if w.dtype == types.int8 else for_floats)
+    return function
+
+
+outputs = by_weight_type(lambda w: len(w), lambda w: count_rows(w))
+product = by_weight_type(
+    lambda w, x, out, parts: matmul(parts, (x, w, out)),
+    lambda w, x, out, parts: integer_matmul(parts, quantize(x) + (w, out)),
+)
+
+
+@inlined
+def multiply(x: Array, w: Array, out: Array) -> None:
+    """out = x @ w.T, with the weight rows shared among the cores if there are enough of them."""
+    product(w, x, out, min(MOST_PARTS, len(x) * w.size // PART_WORK))
 
 
 @kernel
 def linear(x: Array, w: Array) -> Array:
-    """x @ w.T"""
-    out = np.empty((len(x), len(w)), f32)
-    matmul(x, w, out, 0, 1)
-    return out
-
-
-@kernel
-def wide_linear(x: Array, w: Array) -> Array:
-    """The same, with the weight rows shared among the cores if there are enough of them."""
-    if len(x) * w.size < THREADED_WORK:
-        return linear(x, w)
-    out = np.empty((len(x), len(w)), f32)
-    matmul_on_all_cores(x, w, out)
+    out = np.empty((len(x), outputs(w)), f32)
+    multiply(x, w, out)
     return out
 
 
@@ -316,7 +287,7 @@ def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, h
     for first in range(0, len(queries), 24):  # a few lines at a time, so that the scores stay small
         last = min(first + 24, len(queries))
         scores = np.empty((last - first, start + (last - 1) // heads + 1), f32)
-        matmul(queries[first:last], keys, scores, 0, 1)
+        matmul(1, (queries[first:last], keys, scores))
         for line in range(last - first):
             softmax(scores[line], start + (first + line) // heads + 1, f32(scale))
         blend(scores, values, out[first:last])

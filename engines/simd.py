@@ -5,7 +5,7 @@ These few operations let kernels.py say so. They emit plain LLVM vector code, wh
 AVX-512 on x86, and pairs of NEON registers on Arm. Nothing here checks bounds.
 
 NumPy has no bfloat16 and Numba no float16, so such weights travel as their bits: uint16 stands
-for bfloat16, and int16 for float16. For int8, see `kernels.as_int8`.
+for bfloat16, and int16 for float16. int8 has a product of its own, in int8.py.
 """
 
 from typing import Any
@@ -17,6 +17,7 @@ from numba.extending import intrinsic, models, register_model
 
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in FEATURES else 8
+LINE = 64  # bytes that the cache fetches together
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS = ir.VectorType(FLOAT, LANES)
 
@@ -43,7 +44,7 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 def widened(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
-    """Load `lanes` numbers of any weight type as float32."""
+    """Load `lanes` numbers of any float type as float32."""
     floats, integers = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
     stored = ir.VectorType(
         {types.float32: FLOAT, types.int16: ir.HalfType()}.get(dtype, ir.IntType(dtype.bitwidth)), lanes
@@ -51,8 +52,6 @@ def widened(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
     value = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
     if dtype == types.uint16:  # a bfloat16 is the upper half of a float32
         return builder.bitcast(builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats)
-    if dtype == types.int8:
-        return builder.sitofp(builder.sext(value, integers), floats)
     return builder.fpext(value, floats) if dtype == types.int16 else value
 
 
@@ -95,6 +94,16 @@ def load_float(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
         return builder.load(builder.bitcast(address(context, builder, signature, args), FLOAT.as_pointer()), align=1)
 
     return types.float32(matrix, row, column), emit
+
+
+@intrinsic
+def load_bfloat16(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """The vector of bfloat16 whose bytes begin at matrix[row, column], as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return widened(builder, address(context, builder, signature, args), types.uint16, LANES)
+
+    return vector(matrix, row, column), emit
 
 
 @intrinsic

@@ -1,0 +1,48 @@
+"""generate.py --compare: one request decoded plainly and speculatively, side by side."""
+
+import json
+from collections.abc import Callable
+from itertools import islice
+from os.path import commonprefix
+from typing import Any
+
+from console import note
+from decoding.completion import Completion
+
+Meta = dict[str, Any]
+WARM_UP_TOKENS, MOST_RUNS, ENOUGH_SECONDS = 8, 15, 2.0
+
+
+def compare(plain: Callable[[], Completion], speculative: Callable[[], Completion], prompt: str, as_json: bool) -> None:
+    """Print the text once, or both texts if they differ, and then the figures."""
+    first, second, runs = race(plain, speculative)
+    for meta in (first, second) if as_json or first["ids"] != second["ids"] else (first,):
+        print(json.dumps(meta, ensure_ascii=False) if as_json else prompt + meta["text"], flush=True)
+    note(comparison(first, second, runs))
+
+
+def race(plain: Callable[[], Completion], speculative: Callable[[], Completion]) -> tuple[Meta, Meta, int]:
+    """The median run of each, and the number of runs. They take turns, as a machine's speed drifts."""
+    for decode in (plain, speculative):  # the first steps are slow, while weights and code reach the CPU's caches
+        completion = decode()
+        list(islice(completion.tokens, min(WARM_UP_TOKENS, completion.limit)))
+    laps: list[tuple[Meta, Meta]] = []
+    while len(laps) < MOST_RUNS and sum(a["seconds"] + b["seconds"] for a, b in laps) < ENOUGH_SECONDS:
+        laps.append((plain().finish(), speculative().finish()))
+    first, second = (sorted(runs, key=lambda run: run["seconds"])[len(laps) // 2] for runs in zip(*laps, strict=True))
+    return first, second, len(laps)
+
+
+def comparison(plain: Meta, speculative: Meta, runs: int) -> str:
+    prefill = len(plain["prompt_ids"]) > 1  # speculation reads the prompt in a pass of its own
+    lines = ["", f"{'':12}{'tokens':>8}{'passes':>8}{'tokens/s':>10}{'speed-up':>10}"]
+    for meta, passes in [(plain, plain["tokens"]), (speculative, speculative["rounds"] + prefill)]:
+        speedup = meta["tok_per_s"] / plain["tok_per_s"]
+        lines.append(f"{meta['mode']:12}{meta['tokens']:8}{passes:8}{meta['tok_per_s']:10,.1f}{speedup:9.2f}x")
+    if plain["ids"] == speculative["ids"]:
+        lines.append("Both wrote the same text, token for token.")
+    else:
+        agreed = len(commonprefix([plain["ids"], speculative["ids"]]))
+        lines.append(f"The texts differ after {agreed} tokens. Rounding can do that at a near-tie; try another --seed.")
+    timed = f"the median of {runs} runs" if runs > 1 else "one run"
+    return "\n".join([*lines, f"Each speed is {timed} after a warm-up, and includes reading the prompt."])

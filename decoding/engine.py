@@ -1,0 +1,165 @@
+"""An engine runs a model's forward steps for decoding. Here are the protocol and the plain one, which calls model.py.
+
+The faster engines in engines/ compute the same steps, so nothing else in decoding knows which one it has.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from config import ModelConfig
+from model import MLA, Cache, DeepSeekFlashMini
+from zoo.llama import Llama, LlamaConfig
+
+LanguageModel = DeepSeekFlashMini | Llama
+Shape = ModelConfig | LlamaConfig
+States = Tensor | np.ndarray  # hidden states, in whichever kind of array the engine computes with
+
+
+class TopK(NamedTuple):
+    """Tells an engine that only the `k` highest of a row's first `vocab_size` logits will be used."""
+
+    k: int
+    vocab_size: int
+
+
+class Candidates(NamedTuple):
+    """Those highest logits, as float64, and their tokens. The best comes first, and a tie goes to the lower token."""
+
+    tokens: np.ndarray
+    logits: np.ndarray
+
+
+Logits = np.ndarray | Candidates  # for one position
+
+
+class Step(NamedTuple):
+    hidden: States  # [1, s, d]: one state for each new token
+    logits: Sequence[Logits] | np.ndarray  # a row for each of the last tokens
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """Decodes one sequence. The caller owns the cache, and takes tokens back by lowering its length."""
+
+    name: str
+    cfg: Shape
+
+    def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
+        """An empty cache for the trunk, or for one MTP module."""
+
+    def prepare(self, capacity: int, speculative: bool) -> None:
+        """Called before each request, for work that should not be timed as decoding."""
+
+    def step(
+        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
+    ) -> Step:
+        """The model's `forward_trunk`. Given `top`, the engine may return `Candidates` in place of whole rows."""
+
+    def mtp_step(
+        self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None
+    ) -> Step:
+        """Its `mtp_forward`, given a state [d] for each token, with the logits of the last token.
+
+        No module reads the last module's states, so of those an engine may return the last alone.
+        """
+
+    def head(self, states: Tensor) -> np.ndarray:
+        """The logits [s, vocabulary] of final states [s, d]."""
+
+    def cost(self, tokens: int, mtp: bool = False) -> float:
+        """About how many microseconds a step of this many tokens takes, sampling included. Only ratios matter."""
+
+
+class TorchEngine(Engine):
+    """The model itself: model.py, or zoo/llama.py."""
+
+    name = "torch"
+
+    def __init__(self, model: LanguageModel, attn: str | None = None) -> None:
+        self.model, self.cfg, self.absorb = model, model.cfg, attn != "naive"
+        self.modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        self.attention = [module for module in self.modules if isinstance(module, MLA)]
+
+    @contextmanager
+    def decoding(self) -> Iterator[Any]:
+        """The model in evaluation mode and on this engine's attention path. Afterwards it is as its owner left it."""
+        paths = [(layer, layer.absorb) for layer in self.attention]
+        in_training = [module for module in self.modules if module.training]
+        try:
+            for layer in self.attention:
+                layer.absorb = self.absorb
+            for module in in_training:
+                module.training = False
+            with torch.inference_mode():
+                yield self.model
+        finally:
+            for layer, absorb in paths:
+                layer.absorb = absorb
+            for module in in_training:
+                module.training = True
+
+    def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
+        with self.decoding() as model:
+            return model.new_cache(capacity, mtp=True) if mtp else model.new_cache(capacity)
+
+    def prepare(self, capacity: int, speculative: bool) -> None:
+        TorchEngine.__init__(self, self.model, "absorb" if self.absorb else "naive")  # its layers may have been replaced
+
+    def step(
+        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
+    ) -> Step:
+        wanted = {"taps": taps} if taps else {}  # a model without taps still serves the other drafters
+        with self.decoding() as model:
+            hidden, logits = model.forward_trunk(as_batch(tokens, cache), cache, n_logits, **wanted)
+        return Step(hidden, on_host(logits))
+
+    def mtp_step(
+        self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None
+    ) -> Step:
+        with self.decoding() as model:
+            states, logits = model.mtp_forward(stacked(hidden), as_batch(tokens, cache), cache, depth, n_logits=1)
+        return Step(states, on_host(logits))
+
+    def head(self, states: Tensor) -> np.ndarray:
+        with self.decoding() as model:
+            return on_host(model.with_logits(states[None], None)[1])
+
+    def cost(self, tokens: int, mtp: bool = False) -> float:
+        layers = 1 if mtp else self.cfg.n_layers
+        weights = layers * self.cfg.active_weights_per_layer + self.cfg.vocab_size * self.cfg.dim
+        return torch_cost(layers, weights, tokens)
+
+    def __getattr__(self, name: str) -> Any:
+        """A user's drafter may call the model's own methods on its target, such as `forward_trunk`."""
+        return getattr(object.__getattribute__(self, "model"), name)
+
+
+# What torch takes on two CPU cores, in microseconds. A small model waits for Python to call operators.
+PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 150, 450, 20
+PER_WEIGHT, PER_TOKEN_AND_WEIGHT = 1.5e-4, 0.2e-4
+
+
+def torch_cost(layers: int, weights: int, tokens: int) -> float:
+    per_layer, per_weight = PER_LAYER + PER_TOKEN_AND_LAYER * tokens, PER_WEIGHT + PER_TOKEN_AND_WEIGHT * tokens
+    return PER_STEP + layers * per_layer + weights * per_weight
+
+
+def as_engine(model: Engine | LanguageModel) -> Engine:
+    return model if isinstance(model, Engine) else TorchEngine(model)
+
+
+def as_batch(tokens: list[int], cache: Cache) -> Tensor:
+    return torch.from_numpy(np.array([tokens], np.int64)).to(cache.rows.device)
+
+
+def stacked(states: Sequence[States]) -> Tensor:
+    return torch.stack([torch.as_tensor(state) for state in states])[None]
+
+
+def on_host(logits: Tensor) -> np.ndarray:
+    return logits.float().numpy(force=True)[0]

@@ -1,0 +1,112 @@
+"""The integer dot product of int8.py, in the best instructions that this CPU has. Skip it on a first reading.
+
+Each of them multiplies four pairs of bytes and adds the products into one 32-bit lane. All give the same sums.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from engines.simd import FEATURES, FLOATS, INT, LANES, address, shuffle, vector
+
+GROUP = 64  # weights of a row, or activations of a token, that share a scale
+BYTES, SHORTS, INTS = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (8, 16, 32))
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def vnni(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    """vpdpbusd wants one side unsigned, so it is given w + 128. `dot` takes 128 Σx off again."""
+    unsigned = builder.xor(w, BYTES([-128] * BYTES.count))
+    w, x = (builder.bitcast(side, INTS) for side in (unsigned, x))
+    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, w, x)
+
+
+def pmaddubsw(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    """Here w + 128 would overflow the 16-bit sums of pairs, so the sign of w moves over to x."""
+    negative = builder.icmp_signed("<", w, BYTES(None))
+    magnitude = builder.select(negative, builder.neg(w), w)
+    if LANES == 16:
+        x, names = builder.select(negative, builder.neg(x), x), ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+    else:
+        x, names = call(builder, "llvm.x86.avx2.psign.b", BYTES, x, w), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    pairs = call(builder, f"llvm.x86.{names[0]}", SHORTS, magnitude, x)
+    return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", INTS, pairs, SHORTS([1] * SHORTS.count)))
+
+
+def sdot(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    """Arm's registers hold half a vector each."""
+
+    def half(value: Any, which: int) -> Any:
+        count = value.type.count // 2
+        return shuffle(builder, value, value, [*range(which * count, (which + 1) * count)])
+
+    name, result = "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(INT, 4)
+    low, high = (call(builder, name, result, half(sums, i), half(w, i), half(x, i)) for i in (0, 1))
+    return shuffle(builder, low, high, [*range(LANES)])
+
+
+def portable(builder: Any, sums: Any, w: Any, x: Any) -> Any:
+    wide = ir.VectorType(INT, BYTES.count)
+    products = builder.mul(builder.sext(w, wide), builder.sext(x, wide))
+    for first in range(4):
+        sums = builder.add(sums, shuffle(builder, products, products, [*range(first, BYTES.count, 4)]))
+    return sums
+
+
+def best_instruction(features: str) -> Any:
+    wanted = {"avx512vnni": vnni, "avx512bw": pmaddubsw} if LANES == 16 else {"avxvnni": vnni, "avx2": pmaddubsw}
+    return next((way for name, way in (wanted | {"dotprod": sdot}).items() if f"+{name}" in features.split(",")), portable)
+
+
+multiply_add = best_instruction(FEATURES)
+
+
+class BytesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(f"int8x{BYTES.count}")
+
+
+@register_model(BytesType)
+class BytesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, BYTES)
+
+
+@intrinsic
+def load_group(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """One group of LANES weight rows, as vectors that each hold four weights of every row."""
+    group = types.UniTuple(BytesType(), GROUP // 4)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.bitcast(address(context, builder, signature, args), BYTES.as_pointer())
+        vectors = [builder.load(builder.gep(first, [INT(i)]), align=1) for i in range(group.count)]
+        return context.make_tuple(builder, group, vectors)
+
+    return group(matrix, row, column), emit
+
+
+@intrinsic
+def dot(typing: Any, matrix: Any, row: Any, column: Any, total: Any, group: Any) -> Any:
+    """The products of each row in `group` with the GROUP bytes at matrix[row, column], which add up to `total`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def everywhere(number: Any) -> Any:
+            first = builder.insert_element(INTS(None), number, INT(0))
+            return shuffle(builder, first, first, [0] * LANES)
+
+        fours = builder.bitcast(address(context, builder, signature, args), INT.as_pointer())
+        offset = builder.mul(args[3], INT(-128 if multiply_add is vnni else 0))
+        sums = [everywhere(offset), INTS(None)]  # two of them, as each step must wait for the one before it
+        for i, w in enumerate(cgutils.unpack_tuple(builder, args[4])):
+            x = builder.bitcast(everywhere(builder.load(builder.gep(fours, [INT(i)]), align=1)), BYTES)
+            sums[i % 2] = multiply_add(builder, sums[i % 2], w, x)
+        return builder.sitofp(builder.add(*sums), FLOATS)
+
+    return vector(matrix, row, column, types.int32, group), emit
