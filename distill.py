@@ -15,42 +15,33 @@ The defaults below are for mtp. A block drafter's are --steps 1000 --batch-size 
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cli
-from config import (
-    BLOCK_DISTILLING,
-    DISTILLING,
-    DataConfig,
-    DistillConfig,
-    DrafterConfig,
-    TrainConfig,
-    flag,
-    require,
-)
+from config import BLOCK_DISTILLING, DISTILLING, DataConfig, DistillConfig, DrafterConfig, TrainConfig, flag, require
 from dataio import checkpoint
 from dataio.drafter_file import fingerprint, new_network, split_name, unpack
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import Tokenizer
-from dataio.tokens import thinned, valid_batches
+from dataio.tokens import Corpus, thinned, valid_batches
+from decoding.randomness import Randomness
 from evaluation.prompt_sets import load_questions
 from generate import Generator
 from model import DeepSeekFlashMini
 from train import fit
-from training.block_run import BlockLoss, BlockRun
+from training.block_run import BlockLoss
 from training.draft_loss import TEMPERATURE, draft_loss
-from training.own_text import TOPICS, write_own_text
-from training.run import Run
-from training.start import anchored, anchored_name, begin, load_text, resumed_run, schedule
-from training.team import Team
-from zoo.blocks import BlockNetwork
+from training.own_text import TOPICS, Texts, collect, write_freely
+from training.run import Report
+from training.start import Start, require_same
+from zoo.llama import Llama
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
 
@@ -92,20 +83,25 @@ class DraftLoss(nn.Module):
             yield p[:, k + 1 : k + 1 + draft_logits.shape[1]], draft_logits.float() / temperature
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = self.pairs(windows[:, :-1], TEMPERATURE)
-        losses = torch.stack([torch.stack(draft_loss(p, logits)).mean((1, 2)) for p, logits in pairs], dim=1)
+        routers, losses, passes = self.model.routers()[-self.model.cfg.n_mtp :], [], defaultdict(list)
+        for k, (p, logits) in enumerate(self.pairs(windows[:, :-1], TEMPERATURE)):
+            losses.append(torch.stack(draft_loss(p, logits)).mean((1, 2)))
+            router = routers[min(k, len(routers) - 1)]
+            passes[router].append((router.load, router.imbalance))
+        for router, records in passes.items():  # a router remembers one pass, and the last module makes several
+            loads, imbalances = map(torch.stack, zip(*records, strict=True))
+            router.load, router.imbalance = loads.sum(0), imbalances.mean()
         weights = FALLOFF ** torch.arange(self.steps, device=windows.device)
-        loss, shown = (losses * weights).sum(1) / weights.sum()
-        imbalance = sum(router.imbalance for router in self.model.routers() if router.weight.requires_grad)
-        return loss + self.cfg.balance_weight * imbalance, shown
+        loss, shown = (torch.stack(losses, dim=1) * weights).sum(1) / weights.sum()
+        return loss + self.cfg.balance_weight * sum(router.imbalance for router in routers), shown
 
     @torch.no_grad()
-    def validate(self, run: Run) -> dict[str, Any]:
+    def validate(self, data: Corpus) -> Report:
         """Σ min(p, q) for each draft in a row, and the share of drafts that would be rejected."""
         overlaps, rows, window = torch.zeros(self.steps), 0, self.model.cfg.max_seq_len
-        for windows in valid_batches(thinned(run.data.valid, 20_000, window), window, batch_size=2):
+        for windows in valid_batches(thinned(data.valid, 20_000, window), window, batch_size=2):
             if (count := windows.shape[1] - 1 - self.steps) > 0:
-                pairs = self.pairs(windows[:, :-1].to(run.team.device))
+                pairs = self.pairs(windows[:, :-1].to(self.model.head.weight.device))
                 overlaps += torch.stack([torch.minimum(p, logits.softmax(-1)).sum() for p, logits in pairs]).cpu()
                 rows += len(windows) * count
         accept = (overlaps / rows).tolist()
@@ -113,19 +109,44 @@ class DraftLoss(nn.Module):
         return {"val_reject": 1 - sum(accept) / self.steps, "mtp_accept": accept[0], **later}
 
 
-def own_text(model: Any, tokenizer: Tokenizer, options: DistillConfig, seed: int, window: int, team: Team) -> str:
-    """A file of the model's writing, named after all that it depends on, so that it is written once."""
-    prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(TOPICS)
-    if options.prompts:
-        require(Path(options.prompts).expanduser().is_file(), f"--prompts {options.prompts} is not a file")
-        prompts = [question.turns[0] for question in load_questions(options.prompts, Path())]
-    key = hashlib.sha256(repr((fingerprint(model), prompts, options.own_tokens, seed, window)).encode()).hexdigest()
-    path = Path(options.out).expanduser() / "tokens" / f"own-{key[:8]}.jsonl"
-    with team.leader_first():
-        if team.leads and not path.exists():
-            generator = Generator(model, tokenizer, team.device, engine=None if any(prompts) else "torch")
-            write_own_text(generator, options.own_tokens, seed, path, prompts, window)
-    return str(path)
+def write_own_text(
+    generator: Generator, n_tokens: int, seed: int, path: Path, prompts: Sequence[str] = ("",), limit: int | None = None
+) -> None:
+    """The text that a drafter meets in use is the model's own."""
+    tokenizer, length = generator.tokenizer, min(limit or generator.context, generator.context)
+
+    def write(sample: int, lacking: int) -> Texts:
+        if not any(prompts):
+            return write_freely(generator.target, tokenizer, lacking, Randomness(seed, sample), length)
+        prompt = prompts[sample % len(prompts)]
+        request = [{"role": "user", "content": prompt}] if tokenizer.chat_template else prompt
+        meta = generator.stream(request, sample, seed=seed, max_new_tokens=length).finish()
+        ids = (meta["prompt_ids"] + meta["ids"])[len(tokenizer.encode("", bos=True)) :]
+        return [(ids[:-1] if meta["finish_reason"] == "eos" else ids, meta["tokens"])]
+
+    collect(write, tokenizer, n_tokens, path)
+
+
+def load_text(start: Start, model: DeepSeekFlashMini | Llama, tokenizer: Tokenizer, window: int, reach: int) -> Corpus:
+    """--data, or else a file of the model's writing, named after all that it depends on so that it is written once."""
+    if not start.source.data:
+        options, seed = start.flags.build(DistillConfig), start.flags.build(TrainConfig).seed
+        prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(TOPICS)
+        if options.prompts:
+            require(Path(options.prompts).expanduser().is_file(), f"--prompts {options.prompts} is not a file")
+            prompts = [question.turns[0] for question in load_questions(options.prompts, Path())]
+        key = hashlib.sha256(repr((fingerprint(model), prompts, options.own_tokens, seed, window)).encode()).hexdigest()
+        path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
+        with start.dist.main_first():
+            if start.dist.is_main and not path.exists():
+                generator = Generator(model, tokenizer, start.dist.device, engine=None if any(prompts) else "torch")
+                write_own_text(generator, options.own_tokens, seed, path, prompts, window)
+        start.source = replace(start.source, data=(str(path),))
+    if isinstance(model, DeepSeekFlashMini):
+        model.set_attn_impl("naive")  # decoding may have left it on the other path
+    data = start.load_text(window, tokenizer)
+    require(len(data.valid) > reach, "the validation text is too short; give --valid more text")
+    return data
 
 
 def check_flags(flags: cli.Flags, kind: str) -> None:
@@ -144,47 +165,51 @@ def check_flags(flags: cli.Flags, kind: str) -> None:
         require("data" in flags.values or "resume" in flags.values, f"{flag(name)} describes --data; give that too")
 
 
-def earlier_network(flags: cli.Flags, name: str, target: Any) -> BlockNetwork:
-    contents = checkpoint.read_any(split_name(name)[0])
-    require("drafter" in contents and not contents["merged"], f"--init {name} must be a block drafter, and not merged")
-    wanted = flags.given(DrafterConfig)
-    for setting in sorted(key for key, value in wanted.items() if value != contents["drafter"].get(key)):
-        require(False, f"{flag(setting)} cannot change with --init; it is {contents['drafter'].get(setting)}")
-    return unpack(contents, name, target, split_name(name)[1])
-
-
-def new_run(flags: cli.Flags, options: DistillConfig, team: Team) -> Run:
-    name, source, shape = options.ckpt or default_model(), flags.build(DataConfig), flags.build(DrafterConfig)
-    check_flags(flags, shape.drafter)
+def fit_head(start: Start, options: DistillConfig) -> None:
+    name = start.last or options.ckpt or default_model()
     model, tokenizer, contents = open_model(name)
-    network = earlier_network(flags, options.init, model.to(team.device)) if options.init else None
-    shape = network.cfg if network else shape
-    task: dict[str, Any] = {"script": "distill.py", "drafter": shape.drafter}
-    task |= {"own_tokens": options.own_tokens, "prompts": options.prompts, "init": options.init}
-    if shape.drafter == "mtp":
-        cfg, window, reach = schedule(DISTILLING, flags), model.cfg.max_seq_len, options.unroll + 1
-        require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
-        require(model.cfg.n_mtp <= options.unroll < window, "--unroll must reach every MTP module and fit the context")
-        task |= {"trains": "mtp.", "unroll": options.unroll, "ckpt": name}
-    else:
-        cfg, reach = schedule(BLOCK_DISTILLING, flags), shape.block_size
-        window = min(shape.max_seq_len, model.cfg.max_seq_len)
-        require(reach <= window, f"--block-size must fit the training window of {window} tokens")
-        task |= {"target": anchored_name(name), "max_seq_len": shape.max_seq_len}
-        out, place = Path(options.out).expanduser().resolve(), Path(task["target"]).resolve()
-        require(out not in (place, place.parent), f"--out {options.out} holds the model itself; choose another folder")
+    start.settle(unroll=options.unroll, ckpt=name)
+    cfg, unroll, window = start.schedule(DISTILLING), start.task["unroll"], model.cfg.max_seq_len
+    require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
+    require(model.cfg.n_mtp <= unroll < window, "--unroll must reach every MTP module and fit the context")
+    data = load_text(start, model, tokenizer, window, unroll + 1)
+    data.prompt, data.description = contents["prompt"], contents["trained_on"]
+    model.requires_grad_(False).mtp.requires_grad_(True)
+    objective = DraftLoss(model, unroll, cfg)
+    fit(start.run(model, data, cfg), objective, objective.validate, score="val_reject")
 
-    if not source.data:
-        source = replace(source, data=(own_text(model, tokenizer, options, cfg.seed, window, team),))
-    if isinstance(model, DeepSeekFlashMini):
-        model.set_attn_impl("naive")  # decoding may have left it on the other path
-    data = load_text(source, options, team, window, tokenizer)
-    require(len(data.valid) > reach, "the validation text is too short; give --valid more text")
-    if shape.drafter == "mtp":
-        data.prompt, data.description = contents["prompt"], contents["trained_on"]
-        return begin(Run(model, data, cfg, anchored(source), options, team, task))
-    network = network or new_network(replace(shape, max_seq_len=window), model.to(team.device), seed=cfg.seed)
-    return begin(BlockRun(network, data, cfg, anchored(source), options, team, task))
+
+def fit_block_drafter(start: Start, options: DistillConfig) -> None:
+    name = options.ckpt or start.task.get("target") or default_model()  # a paused run's target may have moved
+    model, tokenizer, _ = open_model(name)
+    cfg, shape = start.schedule(BLOCK_DISTILLING), start.flags.build(DrafterConfig)
+    model = model.to(start.dist.device)
+    if earlier := start.last or options.init:
+        path, baseline = split_name(earlier)
+        contents = checkpoint.read_any(path)
+        require("drafter" in contents and not contents["merged"], f"--init {path} must be a block drafter, not merged")
+        if not start.last:
+            require_same(start.flags, contents["drafter"], "with --init")
+        network = unpack(contents, earlier, model, baseline)
+        shape = network.cfg
+    else:
+        window = min(shape.max_seq_len, model.cfg.max_seq_len)
+        require(shape.block_size <= window, f"--block-size must fit the training window of {window} tokens")
+        network = new_network(replace(shape, max_seq_len=window), model, seed=cfg.seed)
+
+    place = Path(name).expanduser().absolute()
+    holds_model = start.out.resolve() in (place.resolve(), place.resolve().parent)
+    require(not holds_model, f"--out {start.out} holds the model itself; choose another folder")
+    start.settle(max_seq_len=shape.max_seq_len)
+    start.task["target"] = str(place) if place.exists() else name
+    data = load_text(start, model, tokenizer, network.cfg.max_seq_len, shape.block_size)
+    run, objective = start.run(network.requires_grad_(True), data, cfg), BlockLoss(network)
+
+    def validate(data: Corpus) -> Report:
+        run.save(f"step-{run.at.step:06}.pt")  # for evaluate.py to compare
+        return objective.validate(data)
+
+    fit(run, objective, validate, score="val_reject")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -194,12 +219,10 @@ def main(argv: list[str] | None = None) -> None:
     options, kind = flags.build(DistillConfig), flags.build(DrafterConfig).drafter
     if kind != "mtp" and "out" not in flags.values:
         options = replace(options, out=f"checkpoints/{kind}")
-    team = Team(options.device)
-    run = resumed_run(flags, options, team, "distill.py") if options.resume else new_run(flags, options, team)
-    check_flags(flags, run.task.get("drafter", "mtp"))
-    is_block = isinstance(run, BlockRun)
-    objective = BlockLoss(run.model) if is_block else DraftLoss(run.model, run.task["unroll"], run.cfg)
-    fit(run, objective, objective.validate, score="val_reject")
+    start = Start(flags, options, "distill.py")
+    start.settle(drafter=kind, own_tokens=options.own_tokens, prompts=options.prompts, init=options.init)
+    check_flags(flags, start.task["drafter"])
+    (fit_head if start.task["drafter"] == "mtp" else fit_block_drafter)(start, options)
 
 
 if __name__ == "__main__":

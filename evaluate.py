@@ -23,6 +23,7 @@ from dataio import checkpoint
 from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_hugging_face
 from dataio.prompts import tokenise_prompt
+from dataio.saving import append_line, recover_lines
 from evaluation import report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for
 from generate import DRAFTERS, Generator
@@ -35,17 +36,12 @@ class Journal:
 
     def __init__(self, out: Path, identity: object) -> None:
         self.path = out / f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.jsonl"
-        text = self.path.read_bytes() if self.path.exists() else b""
-        lines = text.split(b"\n")[:-1]  # a kill may have left half a line
-        self.done = {tuple(entry["key"]): entry["runs"] for entry in map(json.loads, lines)}
-        with open(self.path, "ab") as file:
-            file.truncate(text.rfind(b"\n") + 1)
+        self.done = {tuple(entry["key"]): entry["runs"] for entry in recover_lines(self.path)}
         if self.done:
             note(f"carrying on from the {len(self.done)} samples in {self.path}")
 
     def add(self, key: tuple[str, str, int], runs: dict[str, scoring.Sample] | None) -> None:
-        with open(self.path, "a", encoding="utf-8") as file:
-            print(json.dumps({"key": key, "runs": runs}), file=file)
+        append_line(self.path, {"key": key, "runs": runs})
         self.done[key] = runs
 
 

@@ -7,24 +7,28 @@ python generate.py --spec
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cli
-from config import PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, require
+from config import FINE_TUNING, PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, flag, require
 from console import note
-from dataio.tokens import valid_batches
+from dataio import checkpoint
+from dataio.tokenizer import Tokenizer, load_tokenizer
+from dataio.tokens import Corpus, train_batch, valid_batches
 from devices import fast_dtype
 from generate import Generator
 from model import DeepSeekFlashMini
+from training.distributed import gradient_sync
 from training.fast_loss import head_cross_entropy
-from training.optim import set_learning_rates
-from training.run import Run
-from training.start import new_run, resumed_run
-from training.team import Team
+from training.run import Report, Run
+from training.start import Start
+
+# ---- The loss ----------------------------------------------------------------------------------
 
 
 class JointLoss(nn.Module):
@@ -48,44 +52,94 @@ class JointLoss(nn.Module):
             loss = head_cross_entropy(hidden, head, windows[:, depth + 2 :])
             total = total + self.cfg.mtp_weight * loss / model.cfg.n_mtp
 
+        # Each router measured its own imbalance during the passes above.
         return total + self.cfg.balance_weight * sum(router.imbalance for router in model.routers()), main
 
 
+# ---- The loop, which distill.py uses too -------------------------------------------------------
+
+
 def train_step(run: Run, objective: nn.Module) -> float:
-    """One optimiser step. Returns the reported loss, averaged over all batches and processes."""
-    cfg, team = run.cfg, run.team
+    """One optimiser step. Returns the reported loss, averaged over all batches and processes.
+
+    `run` holds the model, its optimisers, the tokens and the counters. Without torchrun, `rank` is 0,
+    `world_size` is 1, and `all_reduce`, the sum over processes, changes nothing.
+    """
+    cfg, dist, device = run.cfg, run.dist, run.dist.device
+
+    # The learning rate warms up, holds, and falls in a straight line to zero.
+    # Muon trains the matrices, and AdamW the embedding, the routers and the norms.
+    progress = run.progress(ahead=0.5)  # from 0 to 1, at the middle of this step
+    scale = max(0.0, min(1.0, progress / max(cfg.warmup, 1e-9), (1 - progress) / max(cfg.decay, 1e-9)))
+    for optimiser, peak in zip(run.optimisers, (cfg.lr, cfg.adam_lr), strict=True):
+        for group in optimiser.param_groups:
+            group["lr"] = peak * scale
+
     loads = {router: torch.zeros_like(router.bias) for router in run.routers}
-    reported = torch.zeros((), device=team.device)
-    dtype = fast_dtype(team.device)
+    reported = torch.zeros((), device=device)
+    for micro_step in range(cfg.grad_accum):
+        # The batch is the next windows of a seeded shuffle, so a count of windows is enough to resume.
+        first = run.at.windows + dist.rank * cfg.batch_size
+        windows = train_batch(run.data.train, run.window, cfg.seed, first, cfg.batch_size).to(device)
+        run.at.windows += dist.world_size * cfg.batch_size
 
-    for batch in range(cfg.grad_accum):
-        with team.syncing(now=batch == cfg.grad_accum - 1):
-            with torch.autocast(team.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                loss, shown = objective(run.next_batch())
+        # Forward and backward. The gradients add up over the micro-steps.
+        with gradient_sync(objective, enabled=micro_step == cfg.grad_accum - 1):
+            with torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) == torch.bfloat16):
+                loss, shown = objective(windows)
             (loss / cfg.grad_accum).backward()
-        reported += shown.detach() / (cfg.grad_accum * team.size)
+        reported += shown.detach() / (cfg.grad_accum * dist.world_size)
         for router, load in loads.items():
-            load += router.load
+            load += router.load  # the tokens that each expert got
 
+    # Update the weights, unless the run has diverged.
     norm = nn.utils.clip_grad_norm_(run.model.parameters(), cfg.grad_clip)
-    mean_loss = team.sum(reported).item()
+    mean_loss = dist.all_reduce(reported).item()
     require(
         math.isfinite(mean_loss) and norm.isfinite(),
         f"the loss is NaN or infinite at step {run.at.step + 1}; saved checkpoints are intact; lower --lr",
     )
-    set_learning_rates(run.optimisers, cfg, run.progress(ahead=0.5))
     for optimiser in run.optimisers:
         optimiser.step()
         optimiser.zero_grad()
 
     # The routers' biases have no gradient. They follow the load of the whole batch.
     for router, load in loads.items():
-        router.rebalance(team.sum(load), cfg.bias_rate)
+        router.rebalance(dist.all_reduce(load), cfg.bias_rate)
     return mean_loss
 
 
+def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], score: str) -> None:
+    """Step, evaluate and save until the run ends, or until Ctrl-C or --stop-at pauses it."""
+    objective = run.dist.wrap(objective.train())
+    if run.options.compile:
+        objective.compile()
+    with run.running():
+        while (before := run.progress()) < 1 and not run.paused:
+            loss = train_step(run, objective)
+            run.count_step(loss)
+            if not run.dist.is_main:
+                continue
+
+            # Evaluate on held-out text `evals` times, evenly spaced and last at the very end.
+            due = int(run.progress() * run.cfg.evals) > int(before * run.cfg.evals)
+            report = evaluate(run.data) if due else {}
+            entry = run.log(loss, report, score)
+
+            # best.pt is the model with the lowest score. last.pt also holds all that --resume needs.
+            if due and float(report[score]) < run.at.best:
+                run.at.best = float(report[score])
+                run.save("best.pt", metrics=entry)
+            if due or run.paused:
+                run.save("last.pt", training=run.state())
+    note(run.what_next(score))
+
+
+# ---- Evaluation --------------------------------------------------------------------------------
+
+
 @torch.no_grad()
-def validate(run: Run) -> dict[str, Any]:
+def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
     """Measure the model on held-out text.
 
     val_bpb      bits per byte of text, which unlike loss per token is comparable across tokenizers
@@ -94,56 +148,70 @@ def validate(run: Run) -> dict[str, Any]:
 
     The model has no dropout, so it stays in training mode, in which routers report their load.
     """
-    model, data, device = run.model, run.data, run.team.device
+    device = model.head.weight.device
     nats, overlap, drafts = 0.0, 0.0, 0
-    loads = {router: torch.zeros(model.cfg.n_experts, device=device) for router in model.routers()}
+    loads = {router: torch.zeros_like(router.bias) for router in model.routers()}
     for windows in valid_batches(data.valid, model.cfg.max_seq_len, batch_size=2):
         windows = windows.to(device)
+        for router in loads:
+            router.load = torch.zeros_like(router.bias)  # a very short window does not reach every MTP module
         hidden, logits = model.forward_trunk(windows[:, :-1])
         nats += F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="sum").item()
-        if model.cfg.n_mtp and windows.shape[1] > 2:
-            _, draft_logits = model.mtp_forward(hidden[:, :-1], windows[:, 1:-1])
-            overlap += torch.minimum(logits[:, 1:].softmax(-1), draft_logits.softmax(-1)).sum().item()
-            drafts += draft_logits.shape[:2].numel()
+        for depth in range(min(model.cfg.n_mtp, windows.shape[1] - 2)):
+            hidden, draft_logits = model.mtp_forward(hidden[:, :-1], windows[:, depth + 1 : -1], depth=depth)
+            if depth == 0:
+                overlap += torch.minimum(logits[:, 1:].softmax(-1), draft_logits.softmax(-1)).sum().item()
+                drafts += draft_logits.shape[:2].numel()
         for router, load in loads.items():
-            load += router.load.to(device)
+            load += router.load
 
     require(math.isfinite(nats), "the validation loss is NaN or infinite; saved checkpoints are intact; lower --lr")
-    report: dict[str, Any] = {"val_bpb": nats / math.log(2) / data.valid_bytes}
+    report: Report = {"val_bpb": nats / math.log(2) / data.valid_bytes}
     if drafts:
         report["mtp_accept"] = overlap / drafts
-    if loads:
-        shares = torch.stack([load / load.mean() for load in loads.values()])
-        report |= {"min_load": shares.min().item(), "max_load": shares.max().item()}
+    if shares := [load / load.mean() for load in loads.values() if load.any()]:
+        report |= {"min_load": torch.cat(shares).min().item(), "max_load": torch.cat(shares).max().item()}
     generator = Generator(model, data.tokenizer, device, attn_impl="naive")
     report["sample"], _ = generator.generate(data.prompt, max_new_tokens=32, stream=False, seed=0)
     return report
 
 
-def fit(run: Run, objective: nn.Module, evaluate: Callable[[Run], dict[str, Any]], score: str) -> None:
-    """The training loop. best.pt is the model whose evaluation gave the lowest `score`.
+# ---- From flags to a run -----------------------------------------------------------------------
 
-    `Run` (training/run.py) holds the batches, the optimisers and the clock, and does the saving.
-    """
-    objective = run.team.share(objective.train())  # in DDP, if torchrun started several processes
-    if run.options.compile:
-        objective.compile()
-    for _ in run.steps():
-        loss = train_step(run, objective)
-        evaluation_due = run.finish_step(loss)
-        run.record(loss, evaluate(run) if evaluation_due and run.team.leads else None, score)
-    run.team.disband()
-    if run.progress() >= 1:
-        note(f"best {score} {run.at.best:.3f}; try: python generate.py {run.flags_to_try()}")
+
+def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
+    """The model is new, or that of --init, or with --resume that of the run's own last.pt."""
+    start, choice = Start(flags, flags.build(RunConfig), "train.py"), flags.build(StartConfig)
+    shape, (preset_shape, preset_schedule) = flags.given(ModelConfig), PRESETS[choice.preset]
+    cfg = start.schedule(FINE_TUNING if choice.init and "preset" not in flags.values else preset_schedule)
+    for name in sorted(flags.values.keys() & {"tokenizer", *shape} - {"max_seq_len"}):
+        require(not choice.init, f"{flag(name)} cannot be used with --init, whose checkpoint settles it")
+
+    if path := start.last or choice.init:
+        contents = checkpoint.read(path)
+        model, tokenizer = checkpoint.unpack(contents, path, **({} if start.last else shape))
+        data = start.load_text(model.cfg.max_seq_len, tokenizer)
+        if data.description not in contents["trained_on"]:
+            data.description = f"{contents['trained_on']}, then {data.description}"
+    else:
+        require(not (choice.tokenizer and "vocab_size" in shape), "give --tokenizer or --vocab-size, not both")
+        model_cfg = replace(preset_shape, **shape)
+        require(model_cfg.max_seq_len > model_cfg.n_mtp, "--max-seq-len must be above --n-mtp")
+        vocabulary: Tokenizer | int = model_cfg.vocab_size  # a size means that a tokenizer is trained on the text
+        if choice.tokenizer:  # in the form that a checkpoint keeps
+            vocabulary = Tokenizer.from_json(load_tokenizer(choice.tokenizer).to_json(), choice.tokenizer)
+        data = start.load_text(model_cfg.max_seq_len, vocabulary, fit_vocab="vocab_size" not in shape)
+        torch.manual_seed(cfg.seed)
+        model = DeepSeekFlashMini(replace(model_cfg, vocab_size=data.tokenizer.vocab_size))
+
+    start.settle(vocab_size=shape.get("vocab_size", model.cfg.vocab_size), **asdict(choice))
+    return model, start.run(model, data, cfg)
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = cli.Flags(
-        __doc__, DataConfig, StartConfig, RunConfig, TrainConfig, ModelConfig, argv=argv, defaults=PRESETS["tiny"][1]
-    )
-    options = flags.build(RunConfig)
-    run = (resumed_run if options.resume else new_run)(flags, options, Team(options.device))
-    fit(run, JointLoss(run.model, run.cfg), validate, score="val_bpb")
+    groups = DataConfig, StartConfig, RunConfig, TrainConfig, ModelConfig
+    model, run = prepare(cli.Flags(__doc__, *groups, argv=argv, defaults=PRESETS["tiny"][1]))
+    fit(run, JointLoss(model, run.cfg), partial(validate, model), score="val_bpb")
 
 
 if __name__ == "__main__":

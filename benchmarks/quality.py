@@ -9,12 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import cli
-from config import DataConfig, RunConfig, TrainConfig
+from config import DataConfig
 from dataio import checkpoint, corpus, tokens
 from generate import Generator
 from train import validate
-from training.run import Run
-from training.team import Team
 
 PROMPTS, PROMPT_TOKENS = 30, 8  # the openings of the file's first documents
 
@@ -28,7 +26,7 @@ def main() -> None:
         source = DataConfig(data=(file,), valid=(file,))
         with TemporaryDirectory() as folder:
             data = tokens.prepare(source, Path(folder), tokenizer)
-            report = validate(Run(model.train(), data, TrainConfig(), source, RunConfig(), Team("auto"), {}))
+            report = validate(model.train().to(generator.device), data)
         openings = [next(document) for document in islice(corpus.read_documents(Path(file)), PROMPTS)]
         runs = [
             generator.stream(tokenizer.encode(text, bos=True)[:PROMPT_TOKENS], sample, draft_length=4).finish()

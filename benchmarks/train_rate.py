@@ -5,7 +5,6 @@ python -m benchmarks.train_rate --preset mini --data my_text.txt
 
 import math
 import resource
-from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 import torch
@@ -13,15 +12,14 @@ import torch
 import cli
 from benchmarks.timing import arithmetic_rate, median_seconds
 from config import DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig
-from train import JointLoss, train_step
+from model import DeepSeekFlashMini
+from train import JointLoss, prepare, train_step
 from training.run import Run
-from training.start import new_run
-from training.team import Team
 
 
-def operations(run: Run) -> tuple[float, float]:
+def operations(model: DeepSeekFlashMini, run: Run) -> tuple[float, float]:
     """In one step's matrix products: the model's, forward and backward, and Muon's."""
-    model, cfg = run.model, run.model.cfg
+    cfg = model.cfg
     matrices = [weight for group in run.optimisers[0].param_groups for weight in group["params"]]
     used = sum(w.numel() * (cfg.n_active / cfg.n_experts if w.ndim == 3 else 1) for w in matrices)
     attention = (
@@ -35,17 +33,18 @@ def operations(run: Run) -> tuple[float, float]:
 def main() -> None:
     flags = cli.Flags(__doc__, DataConfig, StartConfig, TrainConfig, ModelConfig, RunConfig)
     with TemporaryDirectory() as folder:
-        run = new_run(flags, replace(options := flags.build(RunConfig), out=folder), Team(options.device))
-        objective = JointLoss(run.model, run.cfg)
-        if options.compile:
+        flags.values["out"] = folder
+        trained, run = prepare(flags)
+        objective = JointLoss(trained, run.cfg)
+        if run.options.compile:
             objective.compile()
         median_seconds(lambda: train_step(run, objective), 3)
-        device, per_step = run.team.device, run.tokens / 4
+        device, per_step = run.dist.device, run.tokens / 4
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1e3
         peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else peak
         # By turns, as the machine's speed may drift.
         laps = [(median_seconds(lambda: train_step(run, objective), 3), arithmetic_rate(device)) for _ in range(5)]
-    (time, limit), (model, muon) = sorted(laps, key=math.prod)[2], operations(run)
+    (time, limit), (model, muon) = sorted(laps, key=math.prod)[2], operations(trained, run)
     print(
         f"{per_step / time:,.0f} tokens/s, peak memory {peak / 1e6:,.0f} MB; "
         f"of torch's {limit / 1e9:.0f} GFLOP/s, "

@@ -4,10 +4,7 @@ The format is set out in docs/reference.md. It holds only tensors and plain valu
 with `weights_only=True`, so loading one never runs code from it.
 """
 
-import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +13,8 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig, UserError, require
-from dataio.tokenizer import Tokenizer
+from dataio.bpe import Tokenizer
+from dataio.saving import replacing
 from model import DeepSeekFlashMini
 
 FORMAT_VERSION = 1
@@ -30,22 +28,8 @@ REQUIRED_OF_DRAFTER = {
     "weights": dict,
     "merged": bool,
 }
-RUN_FILES = ("best.pt", "last.pt", "step-[0-9]*.pt", "log.jsonl", "loss.png")  # what a training run writes
 
 Checkpoint = dict[str, Any]
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path` whole or not at all."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        yield partial
-        with open(partial, "r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def pack(model: DeepSeekFlashMini, tokenizer: Tokenizer, prompt: str, trained_on: str, **extra: Any) -> Checkpoint:

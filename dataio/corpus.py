@@ -17,8 +17,8 @@ from typing import IO, Any, cast
 
 from config import UserError, require
 from console import note
-from dataio.checkpoint import RUN_FILES
-from dataio.tokenizer import END_OF_TEXT
+from dataio.bpe import END_OF_TEXT
+from dataio.saving import RUN_FILES
 
 PIECE = 2048  # characters; this also bounds the longest "word" that BPE must merge
 MAX_JSON_LINE = 250_000_000  # characters

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from config import UserError, require
-from dataio.tokenizer import Tokenizer, parse_tokenizer
+from dataio.bpe import Tokenizer, parse_tokenizer
 
 
 class HubTokenizer(Tokenizer):

@@ -6,7 +6,7 @@ from typing import Any
 
 from config import require
 from dataio import checkpoint, drafter_file, hub
-from dataio.tokenizer import Tokenizer
+from dataio.bpe import Tokenizer
 
 TRAINED = "checkpoints/best.pt"
 

@@ -7,7 +7,7 @@ acceptance rate say nothing about real text.
 import random
 from pathlib import Path
 
-from dataio.tokenizer import END_OF_TEXT
+from dataio.bpe import END_OF_TEXT
 
 PROMPT = "在深夜，"
 DESCRIPTION = "synthetic stories from templates"

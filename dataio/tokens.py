@@ -17,8 +17,8 @@ from torch import Tensor
 from config import DataConfig, require
 from console import note, progress_bar
 from dataio import corpus, synthetic
-from dataio.checkpoint import replacing
-from dataio.tokenizer import Tokenizer, train_tokenizer
+from dataio.bpe import Tokenizer, train_tokenizer
+from dataio.saving import replacing
 
 HELD_OUT = 0.1
 MAX_HELD_OUT = 1_000_000  # characters

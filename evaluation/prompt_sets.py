@@ -9,8 +9,8 @@ from typing import Any
 
 from config import UserError, require
 from console import note
-from dataio.checkpoint import replacing
 from dataio.corpus import is_json_lines, open_text, read_json_lines
+from dataio.saving import replacing
 
 MAX_FILE = 50_000_000  # bytes
 AS_UTF8 = "save it as UTF-8"

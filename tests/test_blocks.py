@@ -17,8 +17,6 @@ from helpers import (
     random_model,
     toy_tokenizer,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from test_drafters import ENGINES, forced_rounds, softmax
 
 import distill
@@ -30,7 +28,6 @@ from dataio import checkpoint, drafter_file
 from dataio.tokens import thinned
 from generate import Generator
 from training.block_run import BlockLoss
-from zoo.blocks import block_mask
 
 TOKENS = toy_tokenizer(*"abcdefg")
 KINDS = ["dflash", "lora-inject"]
@@ -41,17 +38,6 @@ every_pair = pytest.mark.parametrize(("kind", "target"), [(kind, target) for kin
 def training_logits(network, tokens, anchors):
     with torch.no_grad():
         return BlockLoss(network).pairs(torch.tensor([tokens]), torch.tensor(anchors))[1][0]
-
-
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=4), st.integers(2, 5), st.integers(0, 9))
-@settings(max_examples=30, derandomize=True, deadline=None)
-def test_a_slot_sees_what_lies_before_its_anchor_and_its_own_block(anchors, size, context):
-    for slot, row in enumerate(block_mask(torch.tensor(anchors), size, context)):
-        first = context + slot // size * size
-        assert row.nonzero().flatten().tolist() == [
-            *range(min(anchors[slot // size], context)),
-            *range(first, first + size),
-        ]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

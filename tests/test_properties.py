@@ -1,14 +1,18 @@
-"""Properties of text handling, over inputs that Hypothesis makes up."""
+"""Properties of text handling and of masks, over inputs that Hypothesis makes up."""
 
 import re
+from pathlib import Path
 
 import pytest
+import torch
 from helpers import byte_tokenizer
 
 from config import SampleConfig
 from dataio import corpus
+from dataio.saving import append_line, recover_lines
 from dataio.tokenizer import END_OF_TEXT, train_tokenizer
 from decoding.completion import Completion
+from zoo.blocks import block_mask
 
 hypothesis = pytest.importorskip("hypothesis")
 st = pytest.importorskip("hypothesis.strategies")
@@ -42,3 +46,26 @@ def test_documents_do_not_depend_on_how_the_file_is_read(parts, size):
     for number, piece in corpus.numbered_pieces(text[i : i + size] for i in range(0, len(text), size)):
         found[number] = found.get(number, "") + piece
     assert list(found.values()) == [re.sub(r"\A\s*\n", "", document).rstrip() for document in text.split(END_OF_TEXT)]
+
+
+@quick
+@hypothesis.given(st.lists(st.integers(0, 9), min_size=1, max_size=4), st.integers(2, 5), st.integers(0, 9))
+def test_a_slot_sees_what_lies_before_its_anchor_and_its_own_block(anchors, size, context):
+    for slot, row in enumerate(block_mask(torch.tensor(anchors), size, context)):
+        first = context + slot // size * size
+        before, own = range(min(anchors[slot // size], context)), range(first, first + size)
+        assert row.nonzero().flatten().tolist() == [*before, *own]
+
+
+@quick
+@hypothesis.given(st.lists(st.text(), max_size=4), st.integers(0, 80))
+def test_json_lines_cut_anywhere_keep_their_whole_records(texts, size):
+    path = Path("torn.jsonl")
+    path.write_bytes(b"")
+    for text in texts:
+        append_line(path, {"text": text})
+    path.write_bytes(torn := path.read_bytes()[:size])
+    kept = [{"text": text} for text in texts[: torn.count(b"\n")]]
+    assert recover_lines(path) == kept
+    append_line(path, {"text": "next"})
+    assert recover_lines(path) == [*kept, {"text": "next"}]

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, script
+from helpers import ODD, ROOT, byte_tokenizer, random_model, script
 
 import distill
 import train
-from config import UserError
+from config import TrainConfig, UserError
 from dataio import checkpoint, synthetic
 from dataio.tokenizer import load_tokenizer
+from dataio.tokens import Corpus
+from decoding.randomness import Randomness
 from generate import Generator, load_model
 from training import fast_loss, optim, own_text, plot, run
 
@@ -93,14 +95,14 @@ def test_resume_refuses_what_it_cannot_honour():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_finishes_the_step_and_saves(monkeypatch, number):
     fit("--steps 6 --out whole")
-    honest = train.set_learning_rates
+    honest = train.train_step
 
-    def interrupt(optimisers, cfg, progress):
-        if 0.4 < progress < 0.5:
+    def interrupt(run, objective):
+        if run.at.step == 2:
             signal.raise_signal(number)
-        honest(optimisers, cfg, progress)
+        return honest(run, objective)
 
-    monkeypatch.setattr(train, "set_learning_rates", interrupt)
+    monkeypatch.setattr(train, "train_step", interrupt)
     fit("--steps 6")
     assert log()[-1]["step"] == 3 and Path("checkpoints/best.pt").exists()
     fit("--resume")
@@ -195,6 +197,29 @@ def test_muon_orthogonalises_each_expert_in_float32():
     assert values.min() > 0.6 and values.max() < 1.25
 
 
+def test_validation_measures_the_load_of_every_mtp_module():
+    model = random_model(ODD, vocab_size=257, n_mtp=2, n_dense_layers=2, n_experts=2, n_active=1).train()
+    first, second = model.routers()
+    stream = np.arange(50)  # the last window is too short for either module
+    data = Corpus(byte_tokenizer(), stream, stream, 50, "a", "", "")
+    second.load = torch.tensor([1000.0, 1000.0])  # as a training step might have left it
+    first.bias.zero_()
+    second.bias.copy_(torch.tensor([9.0, 0.0]))
+    report = train.validate(model, data)
+    assert (report["min_load"], report["max_load"]) == (0, 2)
+
+
+def test_distilling_balances_over_every_unrolled_step():
+    model, windows = random_model(ODD, n_mtp=2).train(), torch.randint(50, (2, 21))
+    first, last = model.routers()[-2:]
+    imbalances = []
+    last.register_forward_hook(lambda router, *_: imbalances.append(router.imbalance))
+    plain, balanced = (distill.DraftLoss(model, 4, TrainConfig(balance_weight=w))(windows)[0] for w in (0, 1))
+    per_step = 2 * (20 - 4) * ODD.n_active
+    assert (first.load.sum(), last.load.sum()) == (per_step, 3 * per_step)
+    torch.testing.assert_close(balanced - plain, first.imbalance + sum(imbalances[:3]) / 3)
+
+
 def test_distilling_improves_the_head_alone_and_resumes():
     fit("--steps 40 --mtp-weight 0")
     flags = ["--data", "stories.txt", "--steps", "30", "--evals", "6", "--device", "cpu"]
@@ -217,7 +242,7 @@ def test_distilling_on_the_models_own_text():
 
 def test_own_text_reaches_both_of_the_bundled_models_languages():
     generator = Generator.load("bundled", engine="torch", device="cpu")
-    texts = own_text.write_freely(generator.target, generator.tokenizer, 60 * 12, [0], limit=12)
+    texts = own_text.write_freely(generator.target, generator.tokenizer, 60 * 12, Randomness(0), limit=12)
     assert 0.2 < np.mean([generator.tokenizer.decode(ids).isascii() for ids, _ in texts]) < 0.8
 
 

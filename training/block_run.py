@@ -1,16 +1,12 @@
-"""Training a block drafter from zoo/: its loss, and what its run saves."""
-
-import shlex
-from typing import Any
+"""Training a block drafter from zoo/: its loss and its validation."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dataio import checkpoint, drafter_file
-from dataio.tokens import thinned, valid_batches
+from dataio.tokens import Corpus, thinned, valid_batches
 from training.draft_loss import TEMPERATURE, draft_loss
-from training.run import Run
+from training.run import Report
 from zoo.blocks import BlockNetwork
 
 VALID_TOKENS = 4096
@@ -50,29 +46,14 @@ class BlockLoss(nn.Module):
         return loss, shown
 
     @torch.no_grad()
-    def validate(self, run: Run) -> dict[str, Any]:
+    def validate(self, data: Corpus) -> Report:
         """Σ min(p, q) for each draft in a block, and the share of drafts that would be rejected."""
         cfg, overlaps = self.network.cfg, []
-        for windows in valid_batches(thinned(run.data.valid, VALID_TOKENS, cfg.max_seq_len), cfg.max_seq_len, 1):
+        for windows in valid_batches(thinned(data.valid, VALID_TOKENS, cfg.max_seq_len), cfg.max_seq_len, 1):
             if windows.shape[1] >= cfg.block_size:
-                tokens = windows[:, :-1].to(run.team.device)
+                tokens = windows[:, :-1].to(self.head.device)
                 p, logits = self.pairs(tokens, self.choose_anchors(tokens))
                 overlaps.append(torch.minimum(p, logits.softmax(-1)).sum(-1)[0])
         accept = torch.cat(overlaps).mean(0)
         rejected = 1 - (accept @ self.weights).item()
         return {"val_reject": rejected} | {f"accept_{k + 1}": value for k, value in enumerate(accept.tolist())}
-
-
-class BlockRun(Run):
-    """Saves the drafter alone, and keeps a file from each evaluation for evaluate.py to compare."""
-
-    def pack(self) -> checkpoint.Checkpoint:
-        return drafter_file.pack(self.model, self.task["target"], self.data.description)
-
-    def record(self, loss: float, report: dict[str, Any] | None, score: str) -> None:
-        if report and self.team.leads:
-            checkpoint.write(self.pack(), self.out / f"step-{self.at.step:06}.pt")
-        super().record(loss, report, score)
-
-    def flags_to_try(self) -> str:
-        return shlex.join(["--ckpt", self.task["target"], "--draft", str(self.out / "best.pt")])

@@ -5,11 +5,12 @@ more than computing them. The gradient of the loss in the logits is softmax - on
 chunk's gradients can be taken while it is still in the CPU's cache, and the chunk dropped.
 """
 
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 CHUNK = 2**20  # logits
 
@@ -24,7 +25,7 @@ def head_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
 
 class ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         loss, d_hidden, d_head = hidden.new_zeros(()), torch.empty_like(hidden), torch.zeros_like(head)
         rows = max(64, CHUNK // len(head))
         for x, d_x, wanted in zip(hidden.split(rows), d_hidden.split(rows), targets[:, None].split(rows), strict=True):
@@ -38,7 +39,7 @@ class ChunkedLoss(torch.autograd.Function):
         return loss / len(targets)
 
     @staticmethod
-    def backward(ctx: Any, *d_loss: Tensor) -> tuple[Tensor, Tensor, None]:
-        d_hidden, d_head = ctx.saved_tensors
+    def backward(ctx: BackwardCFunction, *d_loss: Tensor) -> tuple[Tensor, Tensor, None]:
+        d_hidden, d_head = cast(tuple[Tensor, Tensor], ctx.saved_tensors)
         scale = d_loss[0] / len(d_hidden)
         return d_hidden * scale, d_head * scale, None

@@ -1,9 +1,8 @@
-"""Muon for the matrices, AdamW for the rest, and the learning-rate schedule."""
+"""Muon for the matrices, and AdamW for the rest."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +35,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             alike = defaultdict(list)  # matrices of one shape go together, as one at a time would idle a GPU
             for weight in group["params"]:
@@ -62,11 +61,3 @@ def make_optimisers(parameters: Iterable[tuple[str, nn.Parameter]], cfg: TrainCo
     matrices = [weight for name, weight in trained if weight.ndim > 1 and not is_table(name)]
     groups = [{"params": tables, "weight_decay": cfg.weight_decay}, {"params": gains, "weight_decay": 0.0}]
     return [Muon(matrices, cfg.lr, cfg.weight_decay), torch.optim.AdamW(groups, cfg.adam_lr, (0.9, 0.98), fused=True)]
-
-
-def set_learning_rates(optimisers: list[torch.optim.Optimizer], cfg: TrainConfig, progress: float) -> None:
-    """Rise, hold, then fall in a straight line to zero as `progress` goes from 0 to 1."""
-    scale = max(0.0, min(1.0, progress / max(cfg.warmup, 1e-9), (1 - progress) / max(cfg.decay, 1e-9)))
-    for optimiser, peak in zip(optimisers, (cfg.lr, cfg.adam_lr), strict=True):
-        for group in optimiser.param_groups:
-            group["lr"] = peak * scale

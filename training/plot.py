@@ -11,6 +11,7 @@ from console import need, note
 
 @cache
 def figure_class() -> Any:
+    """matplotlib's Figure, which has no type here because it is optional, or None without it."""
     try:
         return need("matplotlib.figure", "plot", "drawing a chart").Figure
     except UserError as error:
