@@ -170,7 +170,7 @@ class LoadConfig(Settings):
         "default: fused on a CPU, once its kernels are cached or for a long job; else torch",
         choices=("torch", "fused", "compiled"),
     )
-    attn: str | None = option(None, "run model.py by this attention path (default: absorb)", choices=("naive", "absorb"))
+    attn: str | None = option(None, "run model.py by this path (default: absorb)", choices=("naive", "absorb"))
     quantize: str | None = option(None, "round the weights: faster, but it changes the output", choices=("int8",))
 
 

@@ -32,6 +32,7 @@ from dataio.loading import default_model, open_model
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import Corpus, thinned, valid_batches
 from decoding.randomness import Randomness
+from engines import Job
 from evaluation.prompt_sets import load_questions
 from generate import Generator
 from model import DeepSeekFlashMini
@@ -139,7 +140,8 @@ def load_text(start: Start, model: DeepSeekFlashMini | Llama, tokenizer: Tokeniz
         path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
         with start.dist.main_first():
             if start.dist.is_main and not path.exists():
-                generator = Generator(model, tokenizer, start.dist.device, engine=None if any(prompts) else "torch")
+                engine, job = None if any(prompts) else "torch", Job(requests=options.own_tokens, tokens=1)
+                generator = Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
                 write_own_text(generator, options.own_tokens, seed, path, prompts, window)
         start.source = replace(start.source, data=(str(path),))
     if isinstance(model, DeepSeekFlashMini):

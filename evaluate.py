@@ -24,6 +24,8 @@ from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_hugging_face
 from dataio.prompts import tokenise_prompt
 from dataio.saving import append_line, recover_lines
+from decoding.interfaces import UserDrafter
+from engines import Job
 from evaluation import report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for
 from generate import DRAFTERS, Generator
@@ -36,12 +38,15 @@ class Journal:
 
     def __init__(self, out: Path, identity: object) -> None:
         self.path = out / f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.jsonl"
-        self.done = {tuple(entry["key"]): entry["runs"] for entry in recover_lines(self.path)}
+        entries = list(recover_lines(self.path))
+        self.done = {tuple(entry["key"]): entry["runs"] for entry in entries}
+        # The default engine changes once its kernels are cached, and one result must not mix two.
+        self.engines = {entry["key"][0]: entry.get("engine") for entry in entries}
         if self.done:
             note(f"carrying on from the {len(self.done)} samples in {self.path}")
 
-    def add(self, key: tuple[str, str, int], runs: dict[str, scoring.Sample] | None) -> None:
-        append_line(self.path, {"key": key, "runs": runs})
+    def add(self, key: tuple[str, str, int], runs: dict[str, scoring.Sample] | None, engine: str) -> None:
+        append_line(self.path, {"key": key, "engine": engine, "runs": runs})
         self.done[key] = runs
 
 
@@ -134,7 +139,7 @@ def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
     """Each drafter to run, with the drafts in its block if it has one."""
 
     def longest(name: str) -> int | None:
-        return getattr(generator.drafter(name, capacity=2), "longest", None)
+        return UserDrafter(generator.drafter(name, capacity=2)).longest
 
     names = list(cfg.draft or [generator.default_drafter])
     if cfg.baselines:
@@ -167,10 +172,12 @@ def main(argv: list[str] | None = None) -> None:
     identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
     journal = Journal(out, (*identity, cfg.baselines, chosen) if any(map(is_block_drafter, cfg.draft)) else identity)
 
+    turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)
+    job = Job(requests=turns * (1 + max(1, len(cfg.draft))), tokens=sampling["max_new_tokens"])
     subjects, stem = [], fresh_stem(out)
     try:
         for model in models:
-            generator = Generator.load(model, **load)
+            generator = Generator.load(model, job=job, **{"engine": journal.engines.get(model)} | load)
             chat = bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
             drafters = line_up(generator, cfg)
             about = {"engine": generator.engine, "device": str(generator.device), "quantize": load.get("quantize")}
@@ -182,10 +189,8 @@ def main(argv: list[str] | None = None) -> None:
             for name, questions in benchmarks.items():
                 for index, question in enumerate(progress_bar(questions, desc=name, unit="prompt")):
                     if (model, name, index) not in journal.done:
-                        journal.add(
-                            (model, name, index),
-                            answer(generator, subject, name, question, index, sampling, speculation),
-                        )
+                        runs = answer(generator, subject, name, question, index, sampling, speculation)
+                        journal.add((model, name, index), runs, generator.engine)
             del generator  # before the next model needs the memory
         journal.path.rename(f"{stem}-samples.jsonl")
     finally:

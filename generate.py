@@ -211,9 +211,9 @@ class Generator:
         self.checkpoint: Checkpoint = {}
 
     @classmethod
-    def load(cls, ckpt: object = "bundled", job: Job | None = None, **options: Any) -> "Generator":
-        """`options` are the other fields of `LoadConfig`."""
-        cfg = LoadConfig(**options)
+    def load(cls, ckpt: object = "bundled", **options: Any) -> "Generator":
+        """`options` are the other fields of `LoadConfig`, and `job`."""
+        job, cfg = options.pop("job", None), LoadConfig(**options)
         device = pick_device(cfg.device)
         model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer)
         generator = cls(model, tokenizer, device, None, cfg.attn, cfg.engine, cfg.quantize, job)

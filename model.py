@@ -377,7 +377,7 @@ class DeepSeekFlashMini(nn.Module):
         if cache:
             return cache.place(x, self.rope)
         require(x.shape[1] <= len(self.rope), f"{x.shape[1]} tokens do not fit a context of {len(self.rope)}")
-        return self.rope[: x.shape[1]], None, [None] * layers
+        return self.rope[: x.shape[1]], causal_mask(0, x.shape[1], x), [None] * layers
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         skipped = 0 if n_logits is None else hidden.shape[1] - n_logits

@@ -10,7 +10,6 @@ import resource
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
 from multiprocessing import get_context
@@ -22,7 +21,6 @@ import torch.nn.functional as F
 import cli
 from config import require
 from dataio import checkpoint, corpus
-from engines import start_drafting
 from evaluation.prompt_sets import STORIES
 from generate import Generator
 from model import DeepSeekFlashMini, draw_weights
@@ -51,7 +49,7 @@ def drafters() -> None:
     print("| engine | " + " | ".join(names) + " |\n" + "| --- " * (len(names) + 1) + "|")
     for engine, prompts in [("fused", STORIES * 3), ("torch", STORIES[::2])]:
         generator = Generator(model, tokenizer, "cpu", engine=engine)
-        generator.draft_models["random model"] = start_drafting(deepcopy(small), engine, generator.device)
+        generator.draft_models["random model"] = generator.launcher.start_drafter(small)
         laps = [side_by_side(generator, prompt, sample, [None, *names]) for sample, prompt in enumerate(prompts)]
         ratios = [statistics.median(lap[0] / lap[i] for lap in laps) for i in range(1, len(names) + 1)]
         print(f"| {engine} | " + " | ".join(f"{ratio:.2f}" for ratio in ratios) + " |")
@@ -95,10 +93,10 @@ def int8(ckpt: str, file: str) -> None:
             if len(ids) >= WINDOWS * WINDOW:
                 break
         require(len(ids) >= WINDOWS * WINDOW, f"{file} has fewer than {WINDOWS * WINDOW} tokens")
-        losses, model = [], generator.model
+        losses, model = [], generator.runner
         for window in torch.tensor(ids[: WINDOWS * WINDOW]).view(WINDOWS, 1, WINDOW):
-            logits = model.forward_trunk(window, model.new_cache(WINDOW))[1]
-            losses.append(F.cross_entropy(logits[0, :-1], window[0, 1:]).item())
+            logits = torch.as_tensor(model.step(window[0].tolist(), model.new_cache(WINDOW), WINDOW).logits)
+            losses.append(F.cross_entropy(logits[:-1], window[0, 1:]).item())
         perplexities.append(math.exp(sum(losses) / WINDOWS))
     stored, rounded = perplexities
     print(f"perplexity {stored:.3f} as stored and {rounded:.3f} in int8: {rounded / stored - 1:+.2%}")

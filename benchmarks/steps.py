@@ -15,10 +15,7 @@ import cli
 from benchmarks.timing import memory_bandwidth, seconds
 from config import LoadConfig, SampleConfig
 from decoding.history import History
-from decoding.interfaces import as_batch, on_host, step
-from decoding.pace import step_cost
 from decoding.probabilities import probabilities
-from engines import for_request
 from generate import Generator
 
 CONTEXT = 96
@@ -31,31 +28,29 @@ def weight_width(generator: Generator) -> int:
     return max(generator.checkpoint["model"].values(), key=torch.numel).itemsize
 
 
-@torch.inference_mode()
 def report(generator: Generator, width: int | None = None) -> None:
-    model, cfg = for_request(generator.model, generator.attn_impl), generator.model.cfg
+    model, cfg = generator.runner, generator.runner.cfg
     # Real text, so that tokens go to different experts as they do in use.
     tokens = generator.tokenizer.encode("Once upon a time, a little girl found a red ball in the park. " * 40)
-    cache, history = model.new_cache(512), History(tokens, 512, SampleConfig(), generator.tokenizer, model)
-    hidden, _ = step(model, tokens[:CONTEXT], cache, 0)
+    cache, history = model.new_cache(512), History(tokens, 512, SampleConfig(), generator.tokenizer)
+    hidden = list(model.step(tokens[:CONTEXT], cache, 0).hidden[0])
 
     def trunk(count: int) -> None:
         cache.length = CONTEXT
-        for row in step(model, tokens[CONTEXT : CONTEXT + count], cache, count)[1]:
+        for row in model.step(tokens[CONTEXT : CONTEXT + count], cache, count, top=history.top).logits:
             probabilities(row, history)
 
     def draft() -> None:
         mtp_cache.length = CONTEXT - 1
-        logits = model.mtp_forward(hidden[:, -1:], as_batch(tokens[:1], cache), mtp_cache, 0, 1)[1]
-        probabilities(on_host(logits)[0], history)
+        probabilities(model.mtp_step(hidden[-1:], tokens[:1], mtp_cache, 0, history.top).logits[0], history)
 
     jobs: dict[str, tuple[Callable[[], None], float]] = {
-        f"{count} tokens": (partial(trunk, count), step_cost(model, count)) for count in (1, 2, 3, 4, 5, 6, 8, 16)
+        f"{count} tokens": (partial(trunk, count), model.cost(count)) for count in (1, 2, 3, 4, 5, 6, 8, 16)
     }
     if cfg.n_mtp:
         mtp_cache = model.new_cache(512, mtp=True)
-        model.mtp_forward(hidden, as_batch(tokens[1 : CONTEXT + 1], cache), mtp_cache, 0, 0)
-        jobs["MTP draft"] = draft, step_cost(model, 1, mtp=True)
+        model.mtp_step(hidden, tokens[1 : CONTEXT + 1], mtp_cache, 0)
+        jobs["MTP draft"] = draft, model.cost(1, mtp=True)
     repeats, bandwidths, laps = max(3, min(70, int(0.2 / seconds(partial(trunk, 1))))), [], []
     for _ in range(3):  # by turns, as the machine's speed may drift
         bandwidths.append(memory_bandwidth(generator.device))
@@ -65,7 +60,7 @@ def report(generator: Generator, width: int | None = None) -> None:
     print(f"\n{generator.engine} engine, on {CONTEXT} cached tokens, with sampling\n")
     print("| step | ms | over 1 token | cost model, over 1 token |\n" + "| --- " * 4 + "|")
     for (name, (_, cost)), time in zip(jobs.items(), times, strict=True):
-        print(f"| {name} | {time * 1e3:.3f} | {time / times[0]:.2f} | {cost / step_cost(model, 1):.2f} |")
+        print(f"| {name} | {time * 1e3:.3f} | {time / times[0]:.2f} | {cost / model.cost(1):.2f} |")
     weights = cfg.n_layers * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
     bandwidth = statistics.median(bandwidths)
     share = weights * (width or weight_width(generator)) / times[0] / bandwidth

@@ -5,8 +5,8 @@ from typing import Any
 
 from config import require
 from console import note
+from dataio.bpe import Tokenizer
 from dataio.corpus import open_text
-from dataio.tokenizer import Tokenizer
 
 MAX_PROMPT = 2_000_000  # characters
 

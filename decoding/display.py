@@ -60,7 +60,10 @@ class Trace:
         self.colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         accepting, correcting = {
             "rejection": (", as a uniform random number u fell below p/q", ", from where p exceeds q"),
-            "block": (", as it is in the longest run that a uniform random number u passed", ", from where p exceeds q"),
+            "block": (
+                ", as it is in the longest run that a random number u passed",
+                ", from where p exceeds q",
+            ),
             "match": (", as the model drew the same token", ": the model's own draw"),
             "topp": (", as it is among the model's best five", ", from p"),
         }[rule]

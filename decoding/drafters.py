@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from decoding.engine import States, as_batch, as_engine
 from decoding.history import History

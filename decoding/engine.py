@@ -82,16 +82,19 @@ class TorchEngine(Engine):
 
     def __init__(self, model: LanguageModel, attn: str | None = None) -> None:
         self.model, self.cfg, self.absorb = model, model.cfg, attn != "naive"
-        self.modules = list(model.modules()) if isinstance(model, nn.Module) else []
-        self.attention = [module for module in self.modules if isinstance(module, MLA)]
+        self.list_layers()
+
+    def list_layers(self) -> None:
+        self.all_layers = list(self.model.modules()) if isinstance(self.model, nn.Module) else []
+        self.mla_layers = [layer for layer in self.all_layers if isinstance(layer, MLA)]
 
     @contextmanager
     def decoding(self) -> Iterator[Any]:
         """The model in evaluation mode and on this engine's attention path. Afterwards it is as its owner left it."""
-        paths = [(layer, layer.absorb) for layer in self.attention]
-        in_training = [module for module in self.modules if module.training]
+        paths = [(layer, layer.absorb) for layer in self.mla_layers]
+        in_training = [module for module in self.all_layers if module.training]
         try:
-            for layer in self.attention:
+            for layer in self.mla_layers:
                 layer.absorb = self.absorb
             for module in in_training:
                 module.training = False
@@ -108,7 +111,7 @@ class TorchEngine(Engine):
             return model.new_cache(capacity, mtp=True) if mtp else model.new_cache(capacity)
 
     def prepare(self, capacity: int, speculative: bool) -> None:
-        TorchEngine.__init__(self, self.model, "absorb" if self.absorb else "naive")  # its layers may have been replaced
+        self.list_layers()  # some may have been replaced since the last request
 
     def step(
         self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None

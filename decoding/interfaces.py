@@ -39,10 +39,12 @@ class Drafter(Protocol):
 
 
 class UserDrafter(Drafter):
-    """Wraps a drafter of your own, which then needs only `cost` and the two methods.
+    """Wraps a drafter of your own, which then needs only the two methods.
 
     On every engine it runs without gradients, and is given the target's states as a tensor.
     """
+
+    cost = 0.0
 
     def __init__(self, drafter: Any) -> None:
         self.drafter = drafter

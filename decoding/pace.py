@@ -12,6 +12,7 @@ from decoding.interfaces import Drafter, Model, Round, UserDrafter
 from zoo.blocks import BlockNetwork
 
 LONGEST = 8
+PER_ROUND = 30  # microseconds of Python in a round with drafts, beside its steps
 
 
 class Pace(Protocol):
@@ -43,14 +44,15 @@ class AutoPace:
     DECAY = 0.97  # of the average and the prior, in each round with drafts
     TOLERANCE = 0.04  # an expected loss this small is borne, as the estimate is noisy and only drafting improves it
     TRIAL_SHARE = 0.01  # of the time, for trials
+    FIRST_TRIAL = 2.0  # plain steps; a trial that costs no more than this is made at once
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
         cost = as_engine(target).cost
-        self.costs = [cost(n + 1) + n * draft_cost + (n > 0) * round_cost for n in range(longest + 1)]
+        self.costs = [cost(n + 1) + n * draft_cost + (n > 0) * (round_cost + PER_ROUND) for n in range(longest + 1)]
         self.accepted, self.judged, self.prior_weight = 0.0, 0.0, self.PRIOR_WEIGHT
         self.length, self.can_pay = self.best_length(self.PRIOR), self.best_length(1.0) > 0
         self.trial_interval = (self.costs[1] / self.costs[0] - 1) / self.TRIAL_SHARE
-        self.until_trial, self.backoff = self.trial_interval, 1
+        self.until_trial, self.backoff = self.trial_interval - self.FIRST_TRIAL / self.TRIAL_SHARE, 1
 
     def best_length(self, acceptance: float) -> int:
         best, best_rate, tokens = 0, (1 - self.TOLERANCE) / self.costs[0], 1.0
@@ -61,7 +63,7 @@ class AutoPace:
         return best
 
     def next_length(self) -> int:
-        return self.length or int(self.can_pay and self.until_trial <= 0)
+        return self.length or int(self.until_trial <= 0)
 
     def update(self, round: Round) -> None:
         if not round.drafts:
@@ -74,8 +76,9 @@ class AutoPace:
         self.judged = self.DECAY * self.judged + len(chances)
         self.prior_weight *= self.DECAY if chances[0] > 0.01 else 0.5  # a guess with no chance at all is telling
         # A drafter must catch up on the tokens that it missed, so the wait doubles while trials fail.
-        self.backoff = 1 if self.length or round.accepted else min(4, 2 * self.backoff)
-        self.until_trial = 0 if round.accepted else self.backoff * self.trial_interval
+        promising = self.can_pay and round.accepted
+        self.backoff = 1 if self.length or promising else min(4, 2 * self.backoff)
+        self.until_trial = 0 if promising else self.backoff * self.trial_interval
         prior = self.PRIOR * self.prior_weight
         self.length = self.best_length((self.accepted + prior) / (self.judged + self.prior_weight))
 

@@ -43,14 +43,14 @@ def filtered(scores: np.ndarray, cfg: SampleConfig) -> Distribution:
     """Top-k, and then temperature, top-p and min-p."""
     best = scores.argmax()
     if cfg.temperature == 0 or not math.isfinite(scores[best]):
-        tokens = best[None]
+        tokens = np.array([best])
     elif 0 < cfg.top_k < len(scores):
         tokens = top_k(scores, cfg.top_k)
     else:
         # Tokens below this floor cannot reach the nucleus even all together, so no time goes on sorting them.
         floor = float(scores[best]) + cfg.temperature * math.log((1 - cfg.top_p or 1) / len(scores))
         tokens = (-np.maximum(scores, floor, dtype=np.float64)).argsort(kind="stable")
-        tokens = np.concatenate([best[None], tokens[tokens != best]])
+        tokens = np.concatenate([[best], tokens[tokens != best]])
     return softmax_filtered(Candidates(tokens, scores[tokens].astype(np.float64)), cfg, len(scores))
 
 
@@ -68,15 +68,14 @@ def softmax_filtered(candidates: Candidates, cfg: SampleConfig, vocab_size: int)
     if cfg.temperature == 0:
         return one_hot(tokens.item(0), vocab_size)
 
-    gaps = np.maximum(logits - best, -800 * cfg.temperature)  # e^-800 is 0 already, and beyond it lies overflow
-    weights = np.exp(gaps / cfg.temperature)
-    if cfg.top_p < 1:
-        mass = weights.cumsum()
-        weights[mass.searchsorted(cfg.top_p * mass.item(-1)) + 1 :] = 0
+    weights = np.exp((logits - best) / max(cfg.temperature, 1e-200))  # a lower one could only overflow
+    mass = np.add.accumulate(weights)
+    kept = int(mass.searchsorted(cfg.top_p * mass.item(-1))) + 1 if cfg.top_p < 1 else len(mass)
     if cfg.min_p:
         weights[weights < cfg.min_p] = 0
+        mass = np.add.accumulate(weights)
     distribution = np.zeros(vocab_size)
-    distribution[tokens] = weights / np.add.reduce(weights)
+    distribution[tokens[:kept]] = weights[:kept] / mass.item(kept - 1)
     return distribution
 
 

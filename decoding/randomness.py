@@ -1,5 +1,7 @@
 """The one source of randomness in decoding. Tests swap in one that walks every branch."""
 
+from bisect import bisect
+
 import numpy as np
 
 
@@ -20,8 +22,8 @@ class Randomness:
     def choose(self, weights: np.ndarray, position: int) -> int:
         """A token for `position`, in proportion to its weight. A token of weight 0 is never a candidate."""
         candidates = (weights > 0).nonzero()[0]
-        edges = weights[candidates].cumsum()
-        return int(candidates[edges[:-1].searchsorted(self.uniform() * edges[-1], side="right")])
+        edges = np.add.accumulate(weights[candidates])
+        return candidates.item(bisect(edges, self.uniform() * edges.item(-1), hi=len(edges) - 1))
 
 
 class SharedNoise(Randomness):
@@ -38,19 +40,20 @@ class SharedNoise(Randomness):
     def choose(self, weights: np.ndarray, position: int) -> int:
         candidates = (weights > 0).nonzero()[0]
         if len(candidates) == 1:
-            return int(candidates[0])
-        bits = scramble(candidates.astype(np.uint64) + np.uint64((self.key + (position << 32)) % 2**64))
-        uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
-        # Gumbel noise is -log(-log u), so this is the same argmax without the outer logarithm.
-        return int(candidates[(weights[candidates] / -np.log(uniform)).argmax()])
+            return candidates.item()
+        bits = scramble(candidates.astype(np.uint64) + (self.key + (position << 32)) % 2**64)
+        uniform = ((bits >> 12) + 0.5) * 2.0**-52
+        # Gumbel noise is -log(-log u), so this picks the same token without the outer logarithm.
+        return candidates.item((weights[candidates] / np.log(uniform)).argmin())
 
 
 MIXING = [(0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)]
+MIXING_ARRAYS = [(np.array(factor, np.uint64), np.array(shift, np.uint64)) for factor, shift in MIXING]
 
 
 def scramble(counters: np.ndarray) -> np.ndarray:
     """SplitMix64's output at these counters: noise for the candidates alone, not the whole vocabulary."""
-    for factor, shift in MIXING:
-        counters *= np.uint64(factor)
-        counters ^= counters >> np.uint64(shift)
+    for factor, shift in MIXING_ARRAYS:
+        counters = counters * factor
+        counters = counters ^ (counters >> shift)
     return counters

@@ -32,7 +32,8 @@ class Launcher:
 
     def __init__(self, name: str | None, device: torch.device, attn: str | None, quantize: str | None) -> None:
         LoadConfig(engine=name, attn=attn, quantize=quantize)
-        require(not quantize or name in (None, "fused"), f"--quantize needs the fused engine; leave out --engine {name}")
+        can_round = name in (None, "fused")
+        require(can_round or not quantize, f"--quantize needs the fused engine; leave out --engine {name}")
         self.device, self.attn, self.quantize = device, attn, quantize
         self.insisting = "--quantize" if quantize else "--engine fused" if name == "fused" else ""  # on the fused one
         if self.insisting:
@@ -57,7 +58,8 @@ class Launcher:
         """A block drafter runs in torch. A large draft model is rounded unasked, which changes only its guesses."""
         if isinstance(drafter, BlockNetwork):
             return drafter
-        return self.start(drafter.to(self.device), int8=not isinstance(drafter, DeepSeekFlashMini), who=" for the drafter")
+        large = not isinstance(drafter, DeepSeekFlashMini)
+        return self.start(drafter.to(self.device), int8=large, who=" for the drafter")
 
     def start(self, model: LanguageModel, int8: bool, who: str = "") -> Engine:
         has_mla = isinstance(model, DeepSeekFlashMini)

@@ -17,10 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from config import require
 from console import note
 from decoding.engine import LanguageModel, States, Step, TopK, TorchEngine, as_batch, on_host, stacked
 from devices import require_compiler
-from model import Cache, DeepSeekFlashMini, MoE
+from model import Cache, DeepSeekFlashMini, MoE, causal_mask
 
 BLOCK = 9  # the newest token and eight drafts
 SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
@@ -96,6 +97,9 @@ class Compiled(TorchEngine):
     def __init__(self, model: LanguageModel, device: torch.device, attn: str | None = None) -> None:
         if self.backend == "inductor" and device.type != "mps":
             require_compiler("--engine compiled")
+        sees_all = causal_mask(model.cfg.max_seq_len - 1, 1, torch.empty(0))
+        edited = isinstance(model, DeepSeekFlashMini) and sees_all is not None and sees_all.any()
+        require(not edited, "--engine compiled has its own causal mask, and model.py's now differs; leave it out")
         super().__init__(model, attn)
         self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend)
         self.made: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)

@@ -1,5 +1,6 @@
 """What the fused engines of the two architectures share: the head, narrowing its logits, and the costs."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,16 +11,26 @@ from torch import Tensor
 
 from config import require
 from decoding.engine import Candidates, Engine, Logits, TopK
-from engines.jit import entry_point, kernel
-from engines.kernels import as_floats, multiply
+from engines.integer_simd import multiply_add, vnni
+from engines.jit import entry_point, inlined, kernel
+from engines.kernels import as_floats, multiply, sort_key
+from engines.simd import LANES
 from engines.threads import serve, wake_workers
 from model import Cache
 
 MOST_CANDIDATES = 256  # with a larger top-k, whole rows are returned
 NO_TOKENS, NO_LOGITS = np.empty((0, 0), np.int64), np.empty((0, 0))
 
+# What a step takes on two cores with AVX-512, in microseconds. benchmarks/steps.py measures the same.
+PER_STEP, PER_ROW = 25, 30  # of Python, for the call and for sampling from each row of logits
+CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
+PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 3e-5, 3e-5
+PER_BYTE = 2.8e-5  # from memory
+PER_FLOAT_PRODUCT = 0.9e-5 * 16 / LANES
+PER_INTEGER_PRODUCT = (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
 
-@kernel
+
+@inlined
 def count_above(keys: Array, key: int) -> int:
     count = 0
     for i in range(len(keys)):
@@ -29,32 +40,30 @@ def count_above(keys: Array, key: int) -> int:
 
 @kernel
 def narrow(logits: Array, tokens: Array, best: Array) -> None:
-    """The len(tokens) highest logits, in order, with no sorting and hardly a branch. A NaN counts as the highest.
+    """The len(tokens) highest logits, in order, with no sorting and few branches. A NaN counts as the highest.
 
-    The logits are dealt into piles. Only the k piles with the highest tops can hold any of the best k.
+    The logits are dealt into piles. At least k of them reach the top of the k-th best pile, and few others do.
     """
     size, k = len(logits), len(tokens)
-    n_piles = min(size, max(128, 2 * k))
-    keys, tops, found = np.empty(size, np.int64), np.empty(n_piles, np.int64), np.empty(size + 1, np.int64)
-    for token in range(size):  # whole numbers that order as the logits do, and then by the lower token
-        bits = np.int64(f32(logits[token]).view(np.int32))
-        magnitude = bits & 0x7FFFFFFF
-        keys[token] = ((-magnitude if logits[token] < 0 else magnitude) << 32) - token
-    for pile in range(n_piles):
-        tops[pile] = keys[pile]
-    for first in range(n_piles, size, n_piles):
-        dealt = keys[first : first + n_piles]
+    tops = np.full(min(size, max(128, 2 * k)), -(2**31), np.int32)
+    for first in range(0, size, len(tops)):
+        dealt = logits[first : first + len(tops)]
         for pile in range(len(dealt)):
-            tops[pile] = max(tops[pile], dealt[pile])
+            tops[pile] = max(tops[pile], sort_key(dealt[pile]))
+    floor = np.int32(2**31 - 1)
+    for pile in range(len(tops)):
+        floor = min(floor, tops[pile]) if count_above(tops, tops[pile]) < k else floor
 
-    floor, count = 0, 0
-    for pile in range(n_piles):
-        if count_above(tops, tops[pile]) == k - 1:
-            floor = tops[pile]
-    for pile in range(n_piles):
-        for token in range(pile, size if tops[pile] >= floor else 0, n_piles):
-            found[count] = keys[token]
-            count += keys[token] >= floor
+    found, count, ties = np.empty(size, np.int64), 0, 0
+    for first in range(0, size, 16):
+        dealt, top = logits[first : first + 16], np.int32(-(2**31))
+        for i in range(len(dealt)):
+            top = max(top, sort_key(dealt[i]))
+        for i in range(len(dealt) if top >= floor else 0):
+            key = sort_key(dealt[i])
+            ties += key == floor
+            found[count] = (np.int64(key) << 32) - (first + i)  # which orders a tie by the lower token
+            count += key + (ties <= k) > floor
     for i in range(count):
         rank = count_above(found[:count], found[i])
         if rank < k:
@@ -72,7 +81,6 @@ def head_step(x: Array, head: Array, logits: Array, vocab_size: int, tokens: Arr
 class Fused(Engine):
     name = "fused"
     head_weights: Array
-    bytes_per_weight: float
 
     def warm_up(self) -> None:
         """Compile or load every kernel now."""
@@ -98,7 +106,14 @@ class Fused(Engine):
         return np.asarray(self.logits(as_floats(states), None))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        return 1.0
+        cfg, size = self.cfg, self.head_weights.itemsize
+        weights = (1 if mtp else cfg.n_layers) * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
+        if weights * size < CACHE_BYTES:  # the two cores share the tokens
+            kernels = weights * (PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * math.ceil(tokens / 2))
+        else:  # memory and arithmetic overlap, though not perfectly
+            per_product = PER_INTEGER_PRODUCT if size == 1 else PER_FLOAT_PRODUCT
+            kernels = weights * math.hypot(PER_BYTE * size, per_product * tokens)
+        return PER_STEP + PER_ROW * tokens + kernels
 
     def checked(self, taps: tuple[int, ...]) -> tuple[int, ...]:
         require(all(0 <= tap <= self.cfg.n_layers for tap in taps), f"taps must be from 0 to {self.cfg.n_layers}")

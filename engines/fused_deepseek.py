@@ -20,7 +20,20 @@ from decoding.engine import States, Step, TopK
 from engines.fused import Fused
 from engines.int8 import as_int8
 from engines.jit import Held, entry_point, kernel
-from engines.kernels import add, as_floats, as_weights, attend, blend, columns, embed, gated, linear, paste, rms_norm, rotate
+from engines.kernels import (
+    add,
+    as_floats,
+    as_weights,
+    attend,
+    blend,
+    columns,
+    embed,
+    gated,
+    linear,
+    paste,
+    rms_norm,
+    rotate,
+)
 from engines.threads import THREADS, board, fetch_add, task, wait_for, wake_workers
 from model import LATENT_EPS, Cache, DeepSeekFlashMini, MoE
 
@@ -167,8 +180,9 @@ def blocks(
 
 @entry_point
 def forward(
-    held: Any, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, taps: Array, tapped: Array, out: Array
-) -> None:
+    held: Any, tokens: Array, hidden: Array, depth: int, cache: Array, start: int, taps: Array, tapped: Array,
+    out: Array,
+) -> None:  # fmt: skip
     """The trunk if `depth` is -1, or else that MTP module, reading `hidden`. The final states go to `out`.
 
     If an MTP module's `out` has room for the last tokens only, the others get their cache rows and no more.

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 

@@ -62,7 +62,8 @@ def portable(builder: Any, sums: Any, w: Any, x: Any) -> Any:
 
 def best_instruction(features: str) -> Any:
     wanted = {"avx512vnni": vnni, "avx512bw": pmaddubsw} if LANES == 16 else {"avxvnni": vnni, "avx2": pmaddubsw}
-    return next((way for name, way in (wanted | {"dotprod": sdot}).items() if f"+{name}" in features.split(",")), portable)
+    wanted["dotprod"] = sdot
+    return next((way for name, way in wanted.items() if f"+{name}" in features.split(",")), portable)
 
 
 multiply_add = best_instruction(FEATURES)

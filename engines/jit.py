@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "no_cfunc_wrapper": True}
 HERE = Path(__file__).resolve().parent
 # Numba would notice a change in an entry point's own file only, so the cache's folder is named after them all.
-SOURCES = [text for file in sorted(HERE.glob("*.py")) if b"engines.jit" in (text := file.read_bytes()) or b"numba" in text]
+SOURCES = [file.read_bytes() for file in sorted(HERE.glob("*.py"))]
 VERSION = hashlib.sha256(b"".join(SOURCES)).hexdigest()[:12]
 
 

@@ -294,13 +294,18 @@ def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, h
 
 
 @inlined
+def sort_key(x: Any) -> Any:
+    """An integer that orders as the float x does, with NaN highest. Unlike a float's, its maximum vectorises."""
+    magnitude = np.int32(f32(x).view(np.int32) & 0x7FFFFFFF)
+    return np.int32(-magnitude) if x < 0 else magnitude
+
+
+@inlined
 def largest(values: Array) -> Any:
-    """As `max`, which would not vectorise. Floats order as their bits do, once the negative ones are flipped."""
     top = np.int32(-(2**31))
     for i in range(len(values)):
-        bits = f32(values[i]).view(np.int32)
-        top = max(top, np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF)))
-    return np.int32(top ^ (top >> 31 & 0x7FFFFFFF)).view(f32)
+        top = max(top, sort_key(values[i]))
+    return -np.int32(-top).view(f32) if top < 0 else np.int32(top).view(f32)
 
 
 @kernel

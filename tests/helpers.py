@@ -1,6 +1,7 @@
 """Tiny models, tokenizers and drafters that the tests share."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -146,6 +147,11 @@ def complete(generator, prompt=(EOS,), sample=0, **options):
 
 def outcome(meta):
     return tuple(meta["ids"]), meta["text"], meta["finish_reason"]
+
+
+def copy_of_the_source(folder):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "runs", "checkpoints", "docs", "tests", "data", "results")
+    return shutil.copytree(ROOT, folder / "copy", ignore=ignored)
 
 
 def script(name, *arguments, env=None, **options):

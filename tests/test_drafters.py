@@ -1,24 +1,36 @@
 """A drafter's faults leave the text right and only lower acceptance, so these look at its own output."""
 
 from itertools import islice
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import EOS, ODD, byte_tokenizer, complete, generator_for, outcome, random_model, reciting, toy_tokenizer
+from helpers import (
+    ENGINES,
+    EOS,
+    ODD,
+    byte_tokenizer,
+    complete,
+    constant_table,
+    generator_for,
+    outcome,
+    random_model,
+    reciting,
+    toy_tokenizer,
+)
 
 import generate
-from config import PRESETS, UserError
+from config import UserError
 from dataio import checkpoint
 from dataio.tokenizer import train_tokenizer
+from decoding import probabilities
 from decoding.drafters import NgramDrafter
+from decoding.engine import TorchEngine
 from decoding.pace import choose_pace
 from distill import unrolled
 from generate import Generator
 
 TOKENS = toy_tokenizer(*"abcdefg")
-ENGINES = ["torch", pytest.param("fused", marks=pytest.mark.slow)]
 
 
 def forced_rounds(monkeypatch, generator, keeps, prompt, **options):
@@ -152,14 +164,29 @@ def test_a_drafter_that_is_right_but_too_dear_gets_only_trials():
     assert 0 < complete(generator, draft="other", max_new_tokens=200)["drafted"] < 5
 
 
-def test_lookup_that_is_seldom_right_pays_only_beside_a_slow_step():
-    def lengths(engine):
-        target = SimpleNamespace(cfg=PRESETS["mini"][0], engine=engine)
-        pace = choose_pace("auto", target, NgramDrafter(target, 8))
-        return [pace.best_length(chance) > 0 for chance in (0.3, 0.8)]
+def test_auto_length_asks_the_engine_what_a_verify_pass_costs():
+    def length(extra_token):
+        target = TorchEngine(random_model(ODD))
+        target.cost = lambda tokens: 1e4 * (1 + extra_token * (tokens - 1))
+        return choose_pace("auto", target, NgramDrafter(target, 8)).next_length()
 
-    assert lengths("fused") == [False, True]
-    assert lengths("torch") == [True, True]
+    assert length(0) == 8 > length(0.3) > length(1) == 0
+
+
+def test_a_row_of_p_is_computed_only_if_it_is_read(monkeypatch):
+    rows, honest = [], probabilities.probabilities
+    monkeypatch.setattr(probabilities, "probabilities", lambda *arguments: rows.append(1) or honest(*arguments))
+    generator = generator_for(reciting([1], 8), TOKENS, reciting([2], 8))
+    assert complete(generator, temperature=0, draft="other", draft_length=5, max_new_tokens=9)["rounds"] == len(rows)
+
+
+def test_a_row_of_p_that_is_read_late_still_sees_its_own_history(monkeypatch):
+    generator = generator_for(constant_table([0.5, 0.5]), toy_tokenizer("a", "b"), constant_table([1, 0]))
+    options = {"draft": "other", "draft_length": 2, "frequency_penalty": np.log(2)}
+    for before, drafts, _, p in forced_rounds(monkeypatch, generator, [0, 2, 1, 0], [EOS], **options):
+        for j in (2, 0, 1):
+            weights = 0.5 ** np.array([(before + drafts[:j]).count(token) for token in (1, 2)])
+            np.testing.assert_allclose(p[j][1:], weights / weights.sum())
 
 
 def test_a_model_without_a_head_drafts_by_lookup():

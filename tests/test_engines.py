@@ -1,16 +1,25 @@
-"""The folded and the compiled engine against the model itself. tests/test_fused.py has the third."""
+"""Every engine against the model itself, and the compiled one's graphs. tests/test_fused.py has the kernels."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from helpers import ODD, SHAPES, block_network, complete, generator_for, random_llama, random_model, toy_tokenizer
+from helpers import (
+    ENGINES,
+    ODD,
+    SHAPES,
+    block_network,
+    complete,
+    generator_for,
+    random_llama,
+    random_model,
+    toy_tokenizer,
+)
 from torch._dynamo.testing import CompileCounter
 
 from config import UserError
-from engines import for_request, start_engine
 from engines.compiled import Compiled
-from engines.folded import FoldedBlock
 
 TOKENS = toy_tokenizer(*"abcdefg")
 PARTS = [1, 11, 1, 2, 3, 9, 17, 1, 3]  # 48 in all, which fills the context
@@ -21,19 +30,30 @@ def check_against(model, engine, device):
     tokens, taps = torch.randint(8, (1, 48), device=device), (2, 0)
     (hidden, logits), cache = model.forward_trunk(tokens), engine.new_cache(48)
 
-    def check(steps, expected):
-        joined = tuple(torch.cat(parts, dim=1) for parts in zip(*steps, strict=True))
-        torch.testing.assert_close(joined, expected, atol=2e-4, rtol=0)
-
-    check([engine.forward_trunk(part, cache) for part in tokens.split(PARTS, 1)], (hidden, logits))
-    cache.length = 0  # over stale rows
-    tapped = [engine.forward_trunk(part, cache, taps=taps) for part in tokens.flip(1).split(PARTS[::-1], 1)]
-    check(tapped, model.forward_trunk(tokens.flip(1), taps=taps))
-    for depth in range(model.cfg.n_mtp):
-        cache, pairs = engine.new_cache(48, mtp=True), zip(hidden.split(PARTS, 1), tokens.split(PARTS, 1), strict=True)
-        check(
-            [engine.mtp_forward(*pair, cache, depth) for pair in pairs], model.mtp_forward(hidden, tokens, depth=depth)
+    def check(steps, states, logits):
+        torch.testing.assert_close(
+            torch.cat([torch.as_tensor(step.hidden) for step in steps], 1), states, atol=2e-4, rtol=0
         )
+        np.testing.assert_allclose(np.concatenate([step.logits for step in steps]), logits[0].cpu(), atol=2e-4)
+
+    def lists(tokens, parts):
+        return [part.tolist() for part in tokens[0].split(parts)]
+
+    check([engine.step(part, cache, len(part)) for part in lists(tokens, PARTS)], hidden, logits)
+    np.testing.assert_allclose(engine.head(hidden[0]), logits[0].cpu(), atol=2e-4)
+    cache.length = 0  # over stale rows
+    tapped = [engine.step(part, cache, len(part), taps) for part in lists(tokens.flip(1), PARTS[::-1])]
+    check(tapped, *model.forward_trunk(tokens.flip(1), taps=taps))
+    for depth in range(model.cfg.n_mtp):
+        cache, pairs = engine.new_cache(48, mtp=True), zip(hidden[0].split(PARTS), lists(tokens, PARTS), strict=True)
+        steps, ends = (
+            [engine.mtp_step(list(states), part, cache, depth) for states, part in pairs],
+            np.cumsum(PARTS) - 1,
+        )
+        states, logits = model.mtp_forward(hidden, tokens, depth=depth)
+        if depth == model.cfg.n_mtp - 1:
+            steps, states = [step._replace(hidden=step.hidden[:, -1:]) for step in steps], states[:, ends]
+        check(steps, states, logits[:, ends])
 
 
 def test_a_tap_is_the_state_after_that_many_layers():
@@ -42,23 +62,11 @@ def test_a_tap_is_the_state_after_that_many_layers():
     torch.testing.assert_close((first, model.norm(last)), (model.embed.weight[tokens], model.forward_trunk(tokens)[0]))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_folded_logits_equal_the_models(shape):
-    model = random_model(SHAPES[shape], kv_rank=22)
-    view = for_request(model, None)
-    assert isinstance(view.blocks[0], FoldedBlock) and for_request(model, None) is view
-    check_against(model, view, "cpu")
-    model.blocks[1].attn.out.weight.data.mul_(-1)  # as further training would
-    check_against(model, for_request(model, None), "cpu")
-
-
-def test_the_model_itself_runs_when_a_path_is_named_or_folding_would_not_do():
-    hooked = random_model(ODD)
-    hooked.blocks[1].mlp.router.register_forward_hook(lambda *_: None)
-    for model in (hooked, random_model(ODD, kv_rank=21), random_model(ODD).double()):
-        assert for_request(model, None) is model
-    model = random_model(ODD)
-    assert for_request(model, "absorb") is model is generator_for(model, TOKENS).model
+def test_an_engines_steps_equal_one_pass_of_the_model(shape, engine):
+    model = random_model(SHAPES[shape])
+    check_against(model, generator_for(model, TOKENS, engine=engine).runner, "cpu")
 
 
 @pytest.fixture
@@ -74,7 +82,7 @@ def graphs(monkeypatch):
 )
 def test_fixed_shapes_give_the_models_logits_from_two_graphs_each(build, graphs, device):
     model = build().to(device)
-    check_against(model, start_engine(model, "compiled", device), device)
+    check_against(model, Compiled(model, device), device)
     assert graphs.frame_count == 2 + 2 * model.cfg.n_mtp
 
 
@@ -98,7 +106,7 @@ def test_nothing_compiles_once_a_request_has_begun(graphs, device):
 @pytest.mark.skipif(" " in torch.__file__, reason="torch cannot link from a path with a space")
 def test_generated_code_gives_the_models_logits(device):
     model = random_model(ODD, n_mtp=0).to(device)
-    check_against(model, start_engine(model, "compiled", device), device)
+    check_against(model, Compiled(model, device), device)
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ def test_catches_an_unfiltered_q(monkeypatch):
 
     def propose(self, history, rng):
         for token, _ in honest(self, history, rng):
-            weights = np.exp(self.model.table(tuple(history.tokens)))
+            weights = np.exp(self.model.model.table(tuple(history.tokens)))
             yield token, weights / weights.sum()
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)
@@ -182,5 +182,5 @@ def test_catches_penalties_that_ignore_this_rounds_drafts(monkeypatch):
         return result
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)
-    monkeypatch.setattr(generate, "probabilities", stale_probabilities)
+    monkeypatch.setattr("decoding.probabilities.probabilities", stale_probabilities)
     assert largest_error(pair(), SETTINGS["penalties"], draft_length=2) > 1e-3

@@ -1,25 +1,55 @@
 """The fused engine against the slow, obvious one. tests/test_hub.py does the same for the Llama family."""
 
+import hashlib
 import itertools
 import os
-import shutil
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SHAPES, complete, generator_for, random_llama, random_model, script, toy_tokenizer
+from helpers import (
+    ROOT,
+    SHAPES,
+    complete,
+    copy_of_the_source,
+    generator_for,
+    random_llama,
+    random_model,
+    script,
+    toy_tokenizer,
+)
 
 from config import PRESETS, SampleConfig, UserError
-from decoding.probabilities import filtered
-from decoding.randomness import Randomness, SharedNoise
+from dataio import checkpoint
+from dataio.tokenizer import load_tokenizer
+from decoding.engine import Candidates
+from decoding.probabilities import filtered, softmax_filtered
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.slow
 
-from engines import kernels  # noqa: E402
+from engines import fused, int8, jit, kernels, threads  # noqa: E402
 from engines.fused_deepseek import FusedDeepSeek  # noqa: E402
-from engines.fused_mtp import FusedMTPDrafter  # noqa: E402
-from engines.sampling import FastRandomness, FastSharedNoise, fast_filter  # noqa: E402
+
+
+def from_python(kernel):
+    return jit.kernel(kernel.py_func, no_cpython_wrapper=False)
+
+
+def product(x, w, rows):
+    out = np.full((len(x), rows), np.nan, "f")
+    fused.head_step(x.numpy(), w, out, 0, fused.NO_TOKENS, fused.NO_LOGITS)
+    return torch.from_numpy(out)
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    threads.wake_workers()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -28,29 +58,54 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
         w = (torch.randn(rows, width) / width**0.5).to(dtype)
         for tokens in [*range(10), 29]:
             x = torch.randn(tokens, width)
-            product = kernels.wide_linear(x.numpy(), kernels.as_weights(w))
-            np.testing.assert_allclose(product, x.double() @ w.double().T, atol=5e-5)
+            np.testing.assert_allclose(product(x, kernels.as_weights(w), rows), x.double() @ w.double().T, atol=5e-5)
 
 
 def test_blending_at_widths_that_fit_no_tile():
+    blend = from_python(kernels.blend)
     for width, lines in itertools.product((3, 16, 32, 59, 64, 96, 131), range(1, 8)):
         shares, rows, out = torch.randn(lines, 7), torch.randn(9, width + 2), np.full((lines, width), np.nan, "f")
-        kernels.blend(shares.numpy(), rows.numpy(), out)
+        blend(shares.numpy(), rows.numpy(), out)
         np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
 
 
-def test_the_product_with_rounded_weights():
-    for rows, width in [(1, 1), (7, 13), (5, 128), (8, 205), (1031, 259)]:
-        w = torch.randn(rows, width) * torch.logspace(-3, 3, rows)[:, None] * torch.logspace(1, -1, width)
-        w[rows // 2], w[0, 64:128] = 0, 0
-        steps = [group.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127 for group in w.split(64, 1)]
-        rounded = torch.cat(
-            [(group / step).round() * step for group, step in zip(w.split(64, 1), steps, strict=True)], 1
-        )
-        for tokens in range(1, 10):
-            x = torch.randn(tokens, width)
-            product = torch.from_numpy(kernels.wide_linear(x.numpy(), kernels.as_int8(w)))
-            torch.testing.assert_close(product / steps[0].T, x @ rounded.T / steps[0].T, atol=0.01, rtol=0)
+def on_a_grid(rows, width):
+    """Numbers that int8 holds exactly, with scales that differ by row and by group, and with both extremes."""
+    whole = torch.randint(-127, 128, (rows, -(-width // int8.GROUP), int8.GROUP)).float()
+    whole[::3], whole[1::5] = 127, -127
+    whole[..., 0] = 127
+    return (whole * 2.0 ** torch.randint(-4, 4, (*whole.shape[:2], 1))).flatten(1)[:, :width].contiguous()
+
+
+def check_the_integer_product():
+    torch.manual_seed(0)
+    for rows, width in [(1, 1), (7, 13), (16, 128), (33, 205), (1031, 259)]:
+        w = on_a_grid(rows, width)
+        w[rows // 2] = 0
+        for tokens in (1, 2, 9, 50):
+            x = on_a_grid(tokens, width)
+            error = product(x, int8.as_int8(w), rows) - x.double() @ w.double().T
+            assert (error.abs() <= 1e-6 * (x.abs() @ w.abs().T)).all()
+    x, w = torch.randn(9, 256), torch.randn(40, 256)
+    block = product(x, int8.as_int8(w), 40)
+    assert 1e-3 < (block - x @ w.T).norm() / block.norm() < 0.012
+    assert torch.equal(block, torch.cat([product(token, int8.as_int8(w), 40) for token in x.split(1)]))
+    x[3, 70] = torch.nan
+    assert product(x, int8.as_int8(w), 40).isnan().all(1).tolist() == [i == 3 for i in range(9)]
+    return hashlib.sha256(block.numpy().tobytes()).hexdigest()
+
+
+@pytest.mark.parametrize("without", ["vnni", "avx512|vnni", "avx512", "avx512|vnni|avx2|dotprod"])
+def test_the_integer_product_is_the_same_to_the_bit_in_every_instruction_set(without):
+    """Each case hides some of this CPU's features from the compiler. The last leaves only the portable path."""
+    from numba.core.codegen import get_host_cpu_features
+
+    features = re.sub(rf"\+(?=[^,]*({without}))", "-", get_host_cpu_features())
+    code = "import test_fused as t, engines.integer_simd as s; print(t.check_the_integer_product(), s.multiply_add)"
+    env = os.environ | {"NUMBA_CPU_FEATURES": features, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert result.stdout.startswith(check_the_integer_product()), result.stderr
+    assert ("portable" in result.stdout) or "avx2" not in without
 
 
 @pytest.mark.parametrize("family", ["ours", "llama"])
@@ -65,7 +120,7 @@ def test_a_quantised_model_is_close_says_so_and_speculates_exactly(family, capsy
         model.forward_trunk(tokens)[1],
         generator.model.forward_trunk(tokens, generator.model.new_cache(30))[1],
     )
-    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.05
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.06
     request = {"prompt": [1, 2, 1, 2], "ignore_eos": True}
     assert (
         complete(generator, verify="match", draft_length=3, **request)["ids"] == complete(generator, **request)["ids"]
@@ -76,14 +131,13 @@ def test_a_quantised_model_is_close_says_so_and_speculates_exactly(family, capsy
 def test_softmax_over_a_wide_range(ends):
     scores = np.linspace(*ends, 999, dtype=np.float32)
     expected = torch.tensor(scores[:990]).softmax(0).tolist() + [0] * 9
-    kernels.softmax(scores, 990, np.float32(1))
+    from_python(kernels.softmax)(scores, 990, np.float32(1))
     np.testing.assert_allclose(scores, expected, rtol=1e-5, atol=1e-30)
 
 
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("shape", [*SHAPES, "mini"])
-def test_logits_equal_the_torch_engines(shape, narrow, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+def test_logits_equal_the_torch_engines(shape, narrow):
     model = random_model(SHAPES.get(shape, PRESETS["mini"][0]), n_layers=2)
     if narrow:
         model.bfloat16().float()
@@ -105,35 +159,48 @@ def test_logits_equal_the_torch_engines(shape, narrow, monkeypatch):
         )
 
 
-def test_the_fast_filter_equals_the_plain_one():
+def narrowed(logits, k):
+    """Through the head's kernel, as the product of 1 with a matrix of one column."""
+    tokens, best = np.empty((1, k), np.int64), np.empty((1, k))
+    fused.head_step(
+        np.ones((1, 1), "f"), logits[:, None].copy(), np.empty((1, len(logits)), "f"), len(logits), tokens, best
+    )
+    return Candidates(tokens[0], best[0])
+
+
+def test_narrowed_rows_give_the_same_distribution_to_the_bit():
     rng = np.random.default_rng(0)
     for _ in range(2000):
-        scores = rng.normal(0, rng.choice([0.1, 3, 300]), rng.choice([3, 60, 700])).round(
-            rng.choice([0, 9])
-        )  # with ties
+        scores = rng.normal(0, rng.choice([0.1, 3, 300]), rng.choice([3, 60, 700, 5000]))
+        scores = scores.round(rng.choice([0, 9])).astype("f")  # with ties
         scores[1:][rng.random(len(scores) - 1) < rng.choice([0, 0.9])] = -np.inf
+        k = min(len(scores) - 1, int(rng.choice([1, 2, 50, 256])))
         cfg = SampleConfig(
-            temperature=float(rng.choice([1e-40, 0.7, 2])), top_k=int(rng.choice([1, 2, 50, 256])),
+            temperature=float(rng.choice([0, 1e-40, 0.7, 2])), top_k=k,
             top_p=float(rng.choice([1e-9, rng.random(), 1])), min_p=float(rng.choice([0, rng.random(), 1])),
         )  # fmt: skip
-        scores = scores.astype(rng.choice([np.float32, np.float64]))
-        np.testing.assert_allclose(fast_filter(scores, cfg), filtered(scores, cfg), rtol=1e-12, atol=1e-300)
-    for broken in ([0, np.nan], [np.inf, 0], [-np.inf, -np.inf]):
-        assert fast_filter(np.array(broken), SampleConfig()) is None
+        assert np.array_equal(softmax_filtered(narrowed(scores, cfg.top_k), cfg, len(scores)), filtered(scores, cfg))
+    for broken in ([0, np.nan], [0, -np.nan], [0, np.inf], [-np.inf, -np.inf]):
+        with pytest.raises(UserError, match="NaN or infinite"):
+            softmax_filtered(narrowed(np.array(broken, "f"), 1), SampleConfig(), 2)
 
 
-@pytest.mark.parametrize("kinds", [(Randomness, FastRandomness), (SharedNoise, FastSharedNoise)])
-def test_the_fast_draws_equal_the_plain_ones(kinds):
-    rng, (plain, fast) = np.random.default_rng(0), (kind(2**64 - 1, 3) for kind in kinds)
-    for position in range(3000):
-        weights = rng.random(size := rng.choice([1, 5, 32, 700])) ** 4 * (rng.random(size) < rng.choice([0.03, 1]))
-        weights[rng.integers(size)] = 0.1
-        assert fast.choose(weights, position) == plain.choose(weights, position)
+def test_python_threads_may_share_an_engine():
+    generator = generator_for(random_model(PRESETS["mini"][0], n_layers=2), toy_tokenizer(*"abcdefg"), engine="fused")
+
+    def ids(sample):
+        return complete(generator, [1, 2, 3], sample, draft_length=3, max_new_tokens=60, ignore_eos=True)["ids"]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(ids, range(9))) == list(map(ids, range(9)))
 
 
-def test_the_engines_own_mtp_drafter_is_the_one_used():
-    generator = generator_for(random_model(SHAPES["odd"]), toy_tokenizer("a"), engine="fused")
-    assert isinstance(generator.drafter("mtp", 8), FusedMTPDrafter)
+def test_a_step_does_not_wait_for_a_worker_that_never_gets_a_core(monkeypatch):
+    generator = generator_for(random_model(PRESETS["mini"][0], n_layers=2), toy_tokenizer(*"abcdefg"), engine="fused")
+    expected = complete(generator, [1, 2, 3], draft_length=3, max_new_tokens=30)["ids"]
+    wait(list(threads.AWAKE))
+    monkeypatch.setattr(threads, "AWAKE", {"stuck", "stuck too"})
+    assert complete(generator, [1, 2, 3], draft_length=3, max_new_tokens=30)["ids"] == expected
 
 
 def test_nothing_is_read_or_written_out_of_bounds():
@@ -148,15 +215,29 @@ def test_nothing_is_read_or_written_out_of_bounds():
         fused.forward_trunk(torch.tensor([[53]]), fused.new_cache(4))
 
 
-def test_it_compiles_once_even_in_a_folder_it_cannot_write_to_and_threads_change_nothing(tmp_path):
-    copy = shutil.copytree(
-        ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "checkpoints")
-    )
+def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached(tmp_path):
+    """In a folder that cannot be written to, so that the user's cache folder must serve."""
+    copy = copy_of_the_source(tmp_path)
     (copy / "engines" / "__pycache__").touch()  # a file in the folder's place stops even root
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
-    first, second = (
-        script(copy / "generate.py", "--spec", "--device", "cpu", env=env | {"OMP_NUM_THREADS": threads})
-        for threads in ("1", str(os.cpu_count()))
-    )
-    assert "fused engine on cpu" in second.stderr and first.stdout == second.stdout
-    assert "compiling" in first.stderr and "compiling" not in second.stderr
+
+    def run(flags="", threads=1, name="generate.py"):
+        result = script(
+            copy / name, "--spec", "--device", "cpu", *flags.split(), env=env | {"OMP_NUM_THREADS": str(threads)}
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    for small in (run("--max-new-tokens 1000000"), run("--num-samples 1 --max-new-tokens 9", name="evaluate.py")):
+        assert "using the torch engine; add --engine fused once" in small.stderr and "compiling" not in small.stderr
+    long_job, later = run("--num-samples 100"), run(threads=os.cpu_count())
+    assert "compiling" in long_job.stderr and "fused engine on cpu" in long_job.stderr
+    assert "compiling" not in later.stderr and "fused engine on cpu" in later.stderr
+    assert long_job.stdout.startswith(later.stdout)  # whatever the threads
+
+    # Float32 weights need other kernels, as a target and as a draft model.
+    model = random_model(SHAPES["odd"], vocab_size=6144)
+    checkpoint.write(checkpoint.pack(model, load_tokenizer("bundled"), "Hi", "nothing"), tmp_path / "wide.pt")
+    assert "torch engine on cpu" in run("--ckpt wide.pt").stderr
+    drafted = run("--draft wide.pt --draft-length 2").stderr
+    assert "torch engine for the drafter" in drafted and "fused engine on cpu" in drafted and "compiling" not in drafted

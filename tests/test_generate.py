@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -106,6 +107,9 @@ class Payload:
         ("--prompt-file missing.txt", "missing.txt"),
         ("--engine fused --attn naive", "--attn"),
         ("--chat", "chat template"),
+        ("--compare --verify block", "leave out --verify"),
+        ("--compare --trace", "not both"),
+        ("--compare --max-new-tokens 0", "at least 1"),
     ],
 )
 def test_mistakes_get_one_line(run, capsys, flags, cause):
@@ -135,11 +139,54 @@ def test_the_python_interface(small_checkpoint, capsys, device):
     assert generator.generate("Hi", speculative=True, stop_on_eos=False)[0] == text
 
 
-def test_generators_that_share_a_model_keep_their_attention_paths(small_checkpoint):
-    model, tokenizer = load_model(small_checkpoint, "cpu")[0], load_tokenizer(small_checkpoint)
-    for generator in [Generator(model, tokenizer, "cpu", attn_impl=name) for name in ("naive", "absorb")]:
-        generator.generate("a", max_new_tokens=1, stream=False)
-        assert model.blocks[0].attn.absorb == (generator.attn_impl == "absorb")
+@pytest.mark.parametrize(("path", "used"), [("naive", "naive"), ("absorb", "absorbed"), (None, "absorbed")])
+@pytest.mark.parametrize("own_path", ["naive", "absorb"])
+def test_a_request_takes_its_own_attention_path_and_leaves_the_model_alone(small_checkpoint, own_path, path, used):
+    model, tokenizer, seen = load_model(small_checkpoint, "cpu")[0].train(), load_tokenizer(small_checkpoint), set()
+    model.set_attn_impl(own_path)
+    attention = model.mtp[0].block.attn
+    for name in ("naive", "absorbed"):
+        setattr(attention, name, lambda *a, name=name, run=getattr(attention, name): seen.add(name) or run(*a))  # noqa: B008
+
+    def state():
+        flags = [(module.training, getattr(module, "absorb", None)) for module in model.modules()]
+        return flags, [router.load.tolist() for router in model.routers()]
+
+    before = state()
+    generator = Generator(model, tokenizer, "cpu", attn_impl=path, engine="torch")
+    for _ in generator.stream("a", draft_length=2, max_new_tokens=9, ignore_eos=True):
+        assert state() == before
+    assert seen == {used}
+
+
+def test_compare_shows_the_text_once_and_the_figures_of_both(run):
+    flags = ["--seed", "3", "--max-new-tokens", "30", "--ignore-eos"]
+    out, err = run(*flags, "--compare", "--draft", "small.pt", "--draft-length", "4")
+    assert out == run(*flags).out and "the same text" in err
+    plain, speculative = (line.split() for line in err.splitlines() if line.startswith(("plain", "speculative")))
+    assert plain[1:3] + speculative[1:3] == ["30", "30", "30", "7"]  # the prompt, and six rounds of five tokens
+    rates = [float(row[3].replace(",", "")) for row in (plain, speculative)]
+    assert float(speculative[4].rstrip("x")) == pytest.approx(rates[1] / rates[0], abs=0.011)
+    first, second = map(json.loads, run(*flags, "--compare", "--json").out.split("\n")[:-1])
+    assert (first["mode"], second["mode"]) == ("plain", "speculative") and first["ids"] == second["ids"]
+
+
+def test_compare_does_not_claim_the_same_text_when_it_is_not(run, monkeypatch):
+    monkeypatch.setitem(generate.RULES, "match", lambda drafts, *_: (0, 1))
+    out, err = run("--compare", "--max-new-tokens", "9")
+    assert "texts differ after" in err and "same text" not in err and out.count("Hello") == 2
+
+
+def test_the_trace_shows_the_draw_that_decided_each_draft(run):
+    flags = ["--draft-length", "3", "--ignore-eos", "--top-k", "0", "--temperature", "3", "--trace"]
+    judged = re.findall(r"(accepted|rejected) .* p (\S+)  q (\S+)  p/q +(\S+)  u (\S+)$", run(*flags).err, re.MULTILINE)
+    assert {verdict for verdict, *_ in judged} == {"accepted", "rejected"}
+    for verdict, *_, ratio, u in judged:
+        assert float(u) <= float(ratio) if verdict == "accepted" else float(u) >= float(ratio)
+    runs = re.findall(r"(\w+) .* u (\S+), .* below (\S+)$", run(*flags, "--verify", "block").err, re.MULTILINE)
+    assert runs and all(float(u) <= float(bar) if v == "accepted" else float(u) >= float(bar) for v, u, bar in runs)
+    draws = re.findall(r"(\w+) +(.*?) +p .* the model drew (.*)$", run(*flags, "--verify", "match").err, re.MULTILINE)
+    assert draws and all((draft == drawn) == (verdict == "accepted") for verdict, draft, drawn in draws)
 
 
 def test_without_numba_the_torch_engine_runs_and_says_so(monkeypatch, small_checkpoint, capsys):

@@ -1,7 +1,7 @@
 """Whole sequences from the real loop, against probabilities from uncached forward passes.
 
 A correct sampler fails one chi-squared test with chance ALPHA, so for a fresh set of seeds this
-file would raise a false alarm about once in 450 runs. The seeds are fixed.
+file would raise a false alarm about once in 280 runs. The seeds are fixed.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from helpers import ODD, block_network, complete, constant_table, generator_for, random_model, toy_tokenizer
+from helpers import ENGINES, ODD, block_network, complete, constant_table, generator_for, random_model, toy_tokenizer
 
 import generate
 from benchmarks.audit import chi_squared_p_value, exact_probabilities
@@ -22,7 +22,7 @@ PROMPT = [1, 2, 3, 1, 2, 4, 2, 1, 3, 3, 2, 2, 4, 1, 1, 4, 3, 4, 4, 1, 2]  # ever
 TEMPERATURE, TOP_K, LENGTH = 1.6, 4, 3
 
 
-def p_value(samples=400, attn="absorb", **speculation):
+def p_value(samples=400, attn=None, engine="torch", **speculation):
     model = random_model(ODD, vocab_size=5, seed=5, tie_embeddings=False)
 
     def next_token(tokens):  # written apart from decoding/probabilities.py
@@ -31,7 +31,8 @@ def p_value(samples=400, attn="absorb", **speculation):
 
     exact = exact_probabilities(next_token, LENGTH, TOKENS.eos_ids)
     assert sum(chance * samples >= 5 for chance in exact.values()) >= 8
-    generator = generator_for(model, TOKENS, random_model(ODD, vocab_size=5, n_layers=1, seed=6), attn_impl=attn)
+    generator = generator_for(model, TOKENS, attn_impl=attn, engine=engine)
+    generator.draft_models["other"] = generator.launcher.start_drafter(random_model(ODD, 6, vocab_size=5, n_layers=1))
     generator.draft_models |= {kind: block_network(kind, model).for_decoding() for kind in ("dflash", "lora-inject")}
     options = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_new_tokens": LENGTH, **speculation}
     runs = [complete(generator, PROMPT, sample, **options) for sample in range(samples)]
@@ -40,14 +41,16 @@ def p_value(samples=400, attn="absorb", **speculation):
     return chi_squared_p_value(Counter(tuple(run["ids"]) for run in runs), exact)
 
 
-def test_plain_decoding():
-    assert p_value() > ALPHA
+@pytest.mark.parametrize("engine", ENGINES)
+def test_plain_decoding(engine):
+    assert p_value(engine=engine) > ALPHA
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block", "match"])
 @pytest.mark.parametrize("drafter", ["mtp", "ngram", "other", "dflash", "lora-inject"])
-def test_every_drafter_and_lossless_rule(drafter, rule):
-    assert p_value(draft=drafter, verify=rule, draft_length=2) > ALPHA
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_drafter_and_lossless_rule(drafter, rule, engine):
+    assert p_value(engine=engine, draft=drafter, verify=rule, draft_length=2) > ALPHA
 
 
 def test_the_naive_attention_path():
@@ -58,9 +61,10 @@ def test_catches_the_lossy_rule():
     assert p_value(draft="mtp", verify="topp", draft_length=2) < ALPHA
 
 
-def test_catches_resampling_from_p(monkeypatch):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_catches_resampling_from_p(monkeypatch, engine):
     monkeypatch.setattr(generate, "residual", lambda p, q: p)
-    assert p_value(draft="other", draft_length=2) < ALPHA
+    assert p_value(engine=engine, draft="other", draft_length=2) < ALPHA
 
 
 def p_value_over_rounds(rule):

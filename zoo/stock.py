@@ -21,8 +21,8 @@ PROBE = {
     "rope_theta": 500.0, "n_dense_layers": 1, "dense_dim": 16, "n_experts": 12, "n_active": 3, "n_shared": 1,
     "expert_dim": 4, "n_groups": 4, "n_active_groups": 2, "route_scale": 2.0,
 }  # fmt: skip
-# What `summary` gives for its trunk and its MTP module. tests/test_edits.py derives these from transformers.
-PROBE_RESULTS = [[0.0], [0.0]]
+# What `summary` gives for its trunk and its MTP module. tests/test_edits.py checks the trunk's against transformers.
+PROBE_RESULTS = [[-0.0594, 0.2078, 0.5812, -0.0489, 1.7825], [0.0926, 0.8674, -0.7325, -0.1048, 1.4449]]
 
 
 def weight_shapes(cfg: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,202 @@
+"""What you read is what runs: edited copies of the source, among them the exercises of docs/9-change-the-model.md."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ENGINES, ODD, ROOT, SHAPES, copy_of_the_source, generator_for, random_model, script, toy_tokenizer
+
+import export
+import model as model_py
+from config import PRESETS, UserError
+from dataio import synthetic
+from generate import Generator
+from zoo import stock
+from zoo.deepseek_hf import hf_config, to_hf
+
+CHAPTER = (ROOT / "docs/9-change-the-model.md").read_text("utf-8")
+EXERCISES = dict(re.findall(r"## Exercise \d: (.*?)\n(.*?)(?=\n## )", CHAPTER, re.DOTALL))
+TOKENS = toy_tokenizer(*"abcdefg")
+SMALL = "--dim 32 --n-layers 2 --max-seq-len 64 --vocab-size 400 --steps 30 --evals 1 --device cpu --data stories.txt"
+
+
+def edited_copy(tmp_path, *edits, file="model.py"):
+    copy = copy_of_the_source(tmp_path)
+    source = (copy / file).read_text("utf-8")
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (copy / file).write_text(source, "utf-8")
+    return copy
+
+
+def edits_of(exercise):
+    def side(diff, marks):
+        return "".join(line[1:] for line in diff.splitlines(keepends=True) if line[0] in marks)
+
+    diffs = re.findall(r"```diff\n(.*?)```", EXERCISES[exercise], re.DOTALL)
+    return [(side(diff, " -"), side(diff, " +")) for diff in diffs]
+
+
+def python(copy, code):
+    return subprocess.run([sys.executable, "-c", code], cwd=copy, capture_output=True, encoding="utf-8")
+
+
+GREEDY = """
+import json, sys, torch, generate
+generator = generate.Generator.load("../checkpoints", device="cpu", engine="torch")
+ids = generator.tokenizer.encode("Once upon a time", bos=True)
+for _ in range(45):
+    ids.append(int(generator.target(torch.tensor([ids]))[0, -1].argmax()))
+print(json.dumps(ids[-45:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exercise", EXERCISES)
+def test_an_exercise_trains_decodes_as_edited_and_is_refused_where_it_cannot(exercise, tmp_path):
+    pytest.importorskip("numba")
+    copy = edited_copy(tmp_path, *edits_of(exercise))
+    Generator(random_model(ODD), TOKENS, "cpu", engine="fused")  # so that the copy finds float32 kernels cached
+    for kernels in (ROOT / "engines/__pycache__").glob("kernels-*"):
+        (copy / "engines/__pycache__").mkdir(exist_ok=True)
+        (copy / "engines/__pycache__" / kernels.name).symlink_to(kernels)
+    synthetic.write_stories(Path("stories.txt"), count=60)
+    assert script(copy / "train.py", *SMALL.split()).returncode == 0
+    expected = json.loads(python(copy, GREEDY).stdout)
+
+    flags = ["--prompt", "Once upon a time", *"--temperature 0 --max-new-tokens 45 --ignore-eos --device cpu".split()]
+    result = script(copy / "generate.py", *flags, "--compare", "--json", "--draft-length", 3, "--num-samples", 1)
+    assert [json.loads(line)["ids"] for line in result.stdout.splitlines()] == [expected] * 2
+    assert "torch engine on cpu" in result.stderr
+    fallback = python(
+        copy, f"import generate; print(generate.Generator.load({str(tmp_path / 'checkpoints')!r}, device='cpu').engine)"
+    )
+    assert fallback.stdout == "torch\n" and "using the torch engine, as model.py" in fallback.stderr
+
+    for name, flags in [("generate.py", "--engine fused --device cpu"), ("export.py", "--format gguf")]:
+        refused = script(copy / name, *flags.split())
+        assert refused.returncode == 1 and re.match(r"error: .*model\.py", refused.stderr.splitlines()[-1])
+    assert not Path("exported").exists()
+
+
+def test_the_chapter_has_three_exercises_and_its_check_catches_the_broken_window(tmp_path):
+    assert len(EXERCISES) == 3
+    ((old, new),), (check,) = edits_of("a sliding window"), re.findall(r"```python\n(.*?)```", CHAPTER, re.DOTALL)
+    assert "agree" in python(edited_copy(tmp_path / "right", (old, new)), check).stdout
+    broken = edited_copy(tmp_path / "wrong", (old, new.replace("tril(start - 32)", "tril(-32)")))
+    assert "AssertionError" in python(broken, check).stderr
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_engine_drafts_with_the_class_in_generate_py(engine, monkeypatch):
+    def propose(*_):
+        raise ZeroDivisionError
+
+    monkeypatch.setattr("generate.MTPDrafter.propose", propose)
+    with pytest.raises(ZeroDivisionError):
+        generator_for(random_model(ODD), TOKENS, engine=engine).stream([1, 2], spec=True).finish()
+
+
+def edit_in_place(monkeypatch, old, new):
+    """The same as editing the file, for edits of one function or method. It spares starting Python again."""
+    source = (ROOT / "model.py").read_text("utf-8")
+    assert source.count(old) == 1, old
+    exec(source.replace(old, new), edited := {"__name__": "edited"})
+    for name, thing in edited.items():
+        if getattr(thing, "__module__", None) == "edited":
+            members = vars(thing).items() if isinstance(thing, type) else [(None, thing)]
+            for member, function in members:
+                original = getattr(model_py, name) if member is None else vars(getattr(model_py, name)).get(member)
+                if hasattr(function, "__code__"):
+                    monkeypatch.setattr(original, "__code__", function.__code__)
+
+
+QUIET_EDITS = {
+    "activation": ("F.silu(", "F.gelu("),
+    "softmax router": (".float()).sigmoid()", ".float()).softmax(-1)"),
+    "group score": ("groups.topk(2).values.sum(-1)", "groups.amax(-1)"),
+    "attention scale": ("scale=self.scale)", "scale=1.05 * self.scale)"),
+    "naive path alone": ("keys, values, mask)\n\n    def absorbed", "keys, values.tanh(), mask)\n\n    def absorbed"),
+    "window": edits_of("a sliding window")[0],
+    "logit cap": ("self.head(hidden[:, skipped:])", "self.head(hidden[:, skipped:]).tanh()"),
+    "MTP alone": ("self.hidden_norm(hidden)]", "hidden]"),
+}
+
+
+def test_the_activation_is_written_once(monkeypatch):
+    model, tokens = random_model(ODD), torch.randint(53, (1, model_py.MoE.FEW_TOKENS + 1))
+    unedited = model(tokens)
+    edit_in_place(monkeypatch, *QUIET_EDITS["activation"])
+    torch.testing.assert_close(model(tokens)[:, :-1], model(tokens[:, :-1]), atol=1e-4, rtol=0)
+    assert (model(tokens) - unedited).abs().max() > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", QUIET_EDITS)
+def test_the_fused_engine_notices_an_edit_that_changes_no_weight(edit, monkeypatch, capsys):
+    pytest.importorskip("numba")
+    model = random_model(SHAPES["groups"]).bfloat16().float()
+    edit_in_place(monkeypatch, *QUIET_EDITS[edit])
+    assert generator_for(model, TOKENS, engine=None).engine == "torch"
+    assert "gives other logits" in capsys.readouterr().err
+    for asked in ({"engine": "fused"}, {"engine": None, "quantize": "int8"}):
+        with pytest.raises(UserError, match="would run another model"):
+            generator_for(model, TOKENS, **asked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("spread", [1, 1e-7, 0])
+def test_the_check_is_quiet_on_unedited_models_even_with_tied_routers(spread, quantize):
+    pytest.importorskip("numba")
+    for seed, shape in enumerate([*SHAPES.values(), PRESETS["tiny"][0]] * 3):
+        model = random_model(shape, seed, max_seq_len=[4, 48, 300][seed % 3])
+        for router in model.routers():
+            router.weight.copy_(router.weight[0] + spread * router.weight)
+            router.bias.zero_()
+        if seed % 2:
+            model.bfloat16()
+        before = {name: weight.clone() for name, weight in model.train().state_dict().items()}
+        assert generator_for(model, TOKENS, engine=None, quantize=quantize).engine == "fused"
+        torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("edit", QUIET_EDITS)
+def test_exports_refuse_an_edit_that_changes_no_weight(edit, monkeypatch, small_checkpoint):
+    edit_in_place(monkeypatch, *QUIET_EDITS[edit])
+    with pytest.raises(UserError, match="no longer computes"):
+        export.main(["--ckpt", small_checkpoint])
+    assert not Path("exported").exists()
+
+
+def test_the_compiled_engine_refuses_a_changed_mask(monkeypatch):
+    edit_in_place(monkeypatch, *QUIET_EDITS["window"])
+    monkeypatch.setattr("engines.compiled.Compiled.backend", "eager")
+    with pytest.raises(UserError, match="causal mask"):
+        generator_for(random_model(ODD), TOKENS, engine="compiled")
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_added_or_resized_weight_is_named(shape):
+    model = random_model(SHAPES[shape])
+    assert stock.changed_weights(model) is stock.changed_arithmetic(model.cfg, with_mtp=True) is None
+    model.blocks[1].attn.out = model_py.Linear(3, 3)
+    assert stock.changed_weights(model) == "model.py resizes the weight blocks.1.attn.out.weight"
+    model.blocks[0].attn.gate = model_py.Linear(3, 3)
+    assert stock.changed_weights(model) == "model.py adds the weight blocks.0.attn.gate.weight"
+
+
+def test_the_probes_results_for_the_trunk_are_those_of_transformers():
+    transformers = pytest.importorskip("transformers")
+    model, tokens = stock.probe_model(ODD)
+    Path("probe").mkdir()
+    Path("probe/config.json").write_text(json.dumps(hf_config(model.cfg)))
+    weights = {name: weight.clone() for name, weight in to_hf(model.state_dict(), model.cfg).items()}
+    pytest.importorskip("safetensors.torch").save_file(weights, "probe/model.safetensors")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("probe", experts_implementation="eager")
+    assert stock.summary(theirs(tokens).logits) == pytest.approx(stock.PROBE_RESULTS[0], abs=2e-4)
