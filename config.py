@@ -204,14 +204,15 @@ class TrainConfig(Settings):
 
 @dataclass(frozen=True)
 class DataConfig(Settings):
-    """The text to train on."""
+    """The text and the conversations to train on."""
 
     data: tuple[str, ...] = option(
         (), "files, folders or globs (default: synthetic stories; to distil, the model's own text)", nargs="+"
     )
     valid: tuple[str, ...] = option((), "validation text (default: the last 10% of --data)", nargs="+")
-    text_field: str = option("text", "the field that holds the text in JSON Lines files")
+    text_field: str = option("text", "the field or column that holds a record's text")
     encoding: str | None = option(None, "such as gbk (default: UTF-8, or UTF-16 with a BOM)")
+    raw: bool = option(False, "read .json, .csv and .tsv files as plain text, syntax and all")
 
 
 @dataclass(frozen=True)
@@ -268,7 +269,7 @@ class DistillConfig(RunConfig):
     init: str | None = option(None, "train this block drafter further, in the shape that it has")
     unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
     own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
-    prompts: str | None = option(None, "a .txt or .jsonl file of prompts for it to answer as it writes")
+    prompts: str | None = option(None, "a file of prompts, as for evaluate.py, for it to answer as it writes")
 
 
 @dataclass(frozen=True)

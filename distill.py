@@ -27,6 +27,7 @@ from torch import Tensor, nn
 import cli
 from config import BLOCK_DISTILLING, DISTILLING, DataConfig, DistillConfig, DrafterConfig, TrainConfig, flag, require
 from dataio import checkpoint
+from dataio.conversations import unmasked
 from dataio.drafter_file import fingerprint, new_network, split_name, unpack
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ from model import DeepSeekFlashMini
 from train import fit
 from training.block_run import BlockLoss
 from training.draft_loss import TEMPERATURE, draft_loss
+from training.fast_loss import masked_mean
 from training.own_text import TOPICS, Texts, collect, write_freely
 from training.run import Report
 from training.start import Start, require_same
@@ -74,18 +76,20 @@ class DraftLoss(nn.Module):
         super().__init__()
         self.model, self.steps, self.cfg = model, steps, cfg
 
-    def pairs(self, tokens: Tensor, temperature: float = 1.0) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each step, the trunk's probabilities and the head's logits."""
+    def drafted(self, windows: Tensor, temperature: float = 1.0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each step: the trunk's probabilities, the head's logits, and which rows are scored and not masked."""
+        tokens = unmasked(windows[:, :-1])
         with torch.no_grad():
             hidden, logits = self.model.forward_trunk(tokens)
             p = (logits.float() / temperature).softmax(-1)
         for k, draft_logits in enumerate(unrolled(self.model, hidden, tokens, self.steps)):
-            yield p[:, k + 1 : k + 1 + draft_logits.shape[1]], draft_logits.float() / temperature
+            rows = slice(k + 1, k + 1 + draft_logits.shape[1])
+            yield p[:, rows], draft_logits.float() / temperature, windows[:, 1:][:, rows] >= 0
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         routers, losses, passes = self.model.routers()[-self.model.cfg.n_mtp :], [], defaultdict(list)
-        for k, (p, logits) in enumerate(self.pairs(windows[:, :-1], TEMPERATURE)):
-            losses.append(torch.stack(draft_loss(p, logits)).mean((1, 2)))
+        for k, (p, logits, scored) in enumerate(self.drafted(windows, TEMPERATURE)):
+            losses.append(masked_mean(torch.stack(draft_loss(p, logits)), scored, (-2, -1)))
             router = routers[min(k, len(routers) - 1)]
             passes[router].append((router.load, router.imbalance))
         for router, records in passes.items():  # a router remembers one pass, and the last module makes several
@@ -98,13 +102,13 @@ class DraftLoss(nn.Module):
     @torch.no_grad()
     def validate(self, data: Corpus) -> Report:
         """Σ min(p, q) for each draft in a row, and the share of drafts that would be rejected."""
-        overlaps, rows, window = torch.zeros(self.steps), 0, self.model.cfg.max_seq_len
+        overlaps, rows, window = torch.zeros(self.steps), torch.zeros(self.steps), self.model.cfg.max_seq_len
         for windows in valid_batches(thinned(data.valid, 20_000, window), window, batch_size=2):
-            if (count := windows.shape[1] - 1 - self.steps) > 0:
-                pairs = self.pairs(windows[:, :-1].to(self.model.head.weight.device))
-                overlaps += torch.stack([torch.minimum(p, logits.softmax(-1)).sum() for p, logits in pairs]).cpu()
-                rows += len(windows) * count
-        accept = (overlaps / rows).tolist()
+            if windows.shape[1] > self.steps + 1:
+                for k, (p, logits, scored) in enumerate(self.drafted(windows.to(self.model.head.weight.device))):
+                    overlaps[k] += torch.minimum(p, logits.softmax(-1))[scored].sum().item()
+                    rows[k] += scored.sum().item()
+        accept = (overlaps / rows.clamp(min=1)).tolist()
         later = {f"mtp_accept_{k + 1}": value for k, value in enumerate(accept) if k}
         return {"val_reject": 1 - sum(accept) / self.steps, "mtp_accept": accept[0], **later}
 
@@ -161,7 +165,7 @@ def check_flags(flags: cli.Flags, kind: str) -> None:
         require(False, f"{flag(name)} does nothing for --drafter {kind}; leave it out")
     for name in sorted(flags.values.keys() & {"own_tokens", "prompts"}):
         require("data" not in flags.values, f"give --data or {flag(name)}, not both")
-    for name in sorted(flags.values.keys() & {"text_field", "encoding"}):
+    for name in sorted(flags.values.keys() & {"text_field", "encoding", "raw"}):
         require("data" in flags.values or "resume" in flags.values, f"{flag(name)} describes --data; give that too")
 
 

@@ -67,7 +67,8 @@ def answer(
     runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.drafters)}
     for _ in question.turns:
         answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
-        ids = tokenise_prompt(request_for(benchmark, question.turns, answers, subject.chat), generator.tokenizer)
+        request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
+        ids = tokenise_prompt(request, generator.tokenizer)
         if len(ids) >= generator.context:
             return None
         for name, turns in runs.items():

@@ -18,6 +18,7 @@ import cli
 from config import ExportConfig, ModelConfig, require
 from console import need, note
 from dataio import checkpoint, drafter_file
+from dataio.chat_template import ESCAPED_END
 from dataio.loading import default_model, open_model
 from dataio.tokenizer import END_OF_TEXT, Tokenizer
 from model import DeepSeekFlashMini
@@ -42,7 +43,8 @@ def write_hf(
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": END_OF_TEXT,
             "eos_token": END_OF_TEXT,
-            "split_special_tokens": True,
+            "split_special_tokens": not tokenizer.chat_template,  # a template spells out its special tokens
+            "chat_template": tokenizer.chat_template,
             "model_max_length": cfg.max_seq_len,
         },
     }
@@ -52,6 +54,8 @@ def write_hf(
     inner.post_processor = tokenizers.processors.TemplateProcessing(
         single=f"{END_OF_TEXT} $A", special_tokens=[(END_OF_TEXT, tokenizer.bos_id or 0)]
     )
+    if tokenizer.chat_template:
+        inner.normalizer = tokenizers.normalizers.Replace(ESCAPED_END, END_OF_TEXT)
     inner.save(str(out / "tokenizer.json"))
 
 
@@ -139,6 +143,7 @@ def write_gguf(
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,
         "add_bos_token": True,
+        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
     }
     writer = gguf.GGUFWriter(out, "deepseek2")
     for name, value in settings.items():

@@ -2,6 +2,7 @@
 
 python train.py
 python train.py --data my_notes/ --minutes 10
+python train.py --data conversations.jsonl --init bundled
 python generate.py --spec
 """
 
@@ -18,15 +19,20 @@ import cli
 from config import FINE_TUNING, PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, flag, require
 from console import note
 from dataio import checkpoint
+from dataio.chat_template import CHAT_TEMPLATE
+from dataio.conversations import unmasked
+from dataio.loading import is_hugging_face
 from dataio.tokenizer import Tokenizer, load_tokenizer
-from dataio.tokens import Corpus, train_batch, valid_batches
+from dataio.tokens import Corpus
 from devices import fast_dtype
 from generate import Generator
 from model import DeepSeekFlashMini
 from training.distributed import gradient_sync
 from training.fast_loss import head_cross_entropy
 from training.run import Report, Run
-from training.start import Start
+from training.start import LENGTH, Start
+
+OVERFITTING = 0.15  # bits per byte above the best, which is more than an evaluation's noise
 
 # ---- The loss ----------------------------------------------------------------------------------
 
@@ -39,16 +45,19 @@ class JointLoss(nn.Module):
         self.model, self.cfg = model, cfg
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """From token windows [b, s + 1]: the loss to minimise, and the next-token loss to report."""
-        model, head = self.model, self.model.head.weight
-        hidden, _ = model.forward_trunk(windows[:, :-1], n_logits=0)
+        """From token windows [b, s + 1]: the loss to minimise, and the next-token loss to report.
+
+        In a conversation all but the answers is masked: stored as a negative number, and read but not predicted.
+        """
+        model, head, tokens = self.model, self.model.head.weight, unmasked(windows)
+        hidden, _ = model.forward_trunk(tokens[:, :-1], n_logits=0)
         # This is cross_entropy(model.head(hidden), targets), without all the logits in memory at once.
         main = total = head_cross_entropy(hidden, head, windows[:, 1:])
 
         # Each MTP module looks one token further, so it has one position fewer to learn from.
         # Its gradient reaches the trunk too, whose states learn to look past the next token.
         for depth in range(model.cfg.n_mtp):
-            hidden, _ = model.mtp_forward(hidden[:, :-1], windows[:, depth + 1 : -1], depth=depth, n_logits=0)
+            hidden, _ = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 : -1], depth=depth, n_logits=0)
             loss = head_cross_entropy(hidden, head, windows[:, depth + 2 :])
             total = total + self.cfg.mtp_weight * loss / model.cfg.n_mtp
 
@@ -80,7 +89,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
     for micro_step in range(cfg.grad_accum):
         # The batch is the next windows of a seeded shuffle, so a count of windows is enough to resume.
         first = run.at.windows + dist.rank * cfg.batch_size
-        windows = train_batch(run.data.train, run.window, cfg.seed, first, cfg.batch_size).to(device)
+        windows = run.data.train_batch(cfg.seed, first, cfg.batch_size).to(device)
         run.at.windows += dist.world_size * cfg.batch_size
 
         # Forward and backward. The gradients add up over the micro-steps.
@@ -109,20 +118,31 @@ def train_step(run: Run, objective: nn.Module) -> float:
     return mean_loss
 
 
+def evaluations_due(run: Run) -> int:
+    """How many there should have been by now: --evals in all, evenly spaced, with the last at the very end.
+
+    A short text is learnt by heart long before the first of those, so early stopping adds two
+    for each doubling of the epochs.
+    """
+    extra = int(2 * math.log2(max(1, run.epochs / 3))) if run.early_stopping else 0
+    return int(run.progress() * run.cfg.evals) + extra
+
+
 def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], score: str) -> None:
     """Step, evaluate and save until the run ends, or until Ctrl-C or --stop-at pauses it."""
     objective = run.dist.wrap(objective.train())
     if run.options.compile:
         objective.compile()
     with run.running():
-        while (before := run.progress()) < 1 and not run.paused:
+        while run.progress() < 1 and not run.paused:
+            evaluations = evaluations_due(run)
             loss = train_step(run, objective)
             run.count_step(loss)
             if not run.dist.is_main:
                 continue
 
-            # Evaluate on held-out text `evals` times, evenly spaced and last at the very end.
-            due = int(run.progress() * run.cfg.evals) > int(before * run.cfg.evals)
+            # Now and then, evaluate on held-out text.
+            due = evaluations_due(run) > evaluations
             report = evaluate(run.data) if due else {}
             entry = run.log(loss, report, score)
 
@@ -132,6 +152,8 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
                 run.save("best.pt", metrics=entry)
             if due or run.paused:
                 run.save("last.pt", training=run.state())
+            if due:
+                run.overfitting = run.epochs > 3 and float(report[score]) > run.at.best + OVERFITTING
     note(run.what_next(score))
 
 
@@ -140,7 +162,7 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
 
 @torch.no_grad()
 def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
-    """Measure the model on held-out text.
+    """Measure the model on held-out text, which of a conversation is the answers.
 
     val_bpb      bits per byte of text, which unlike loss per token is comparable across tokenizers
     mtp_accept   Σ min(p, q): the chance that a first draft is accepted, at temperature 1
@@ -151,17 +173,19 @@ def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
     device = model.head.weight.device
     nats, overlap, drafts = 0.0, 0.0, 0
     loads = {router: torch.zeros_like(router.bias) for router in model.routers()}
-    for windows in valid_batches(data.valid, model.cfg.max_seq_len, batch_size=2):
-        windows = windows.to(device)
+    for windows in data.valid_batches():
+        tokens, scored = unmasked(windows).to(device), (windows >= 0).to(device)
         for router in loads:
             router.load = torch.zeros_like(router.bias)  # a very short window does not reach every MTP module
-        hidden, logits = model.forward_trunk(windows[:, :-1])
-        nats += F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="sum").item()
+        hidden, logits = model.forward_trunk(tokens[:, :-1])
+        nats += F.cross_entropy(logits[scored[:, 1:]], tokens[:, 1:][scored[:, 1:]], reduction="sum").item()
         for depth in range(min(model.cfg.n_mtp, windows.shape[1] - 2)):
-            hidden, draft_logits = model.mtp_forward(hidden[:, :-1], windows[:, depth + 1 : -1], depth=depth)
+            hidden, draft_logits = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 : -1], depth=depth)
             if depth == 0:
-                overlap += torch.minimum(logits[:, 1:].softmax(-1), draft_logits.softmax(-1)).sum().item()
-                drafts += draft_logits.shape[:2].numel()
+                overlap += (
+                    torch.minimum(logits[:, 1:].softmax(-1), draft_logits.softmax(-1))[scored[:, 2:]].sum().item()
+                )
+                drafts += int(scored[:, 2:].sum())
         for router, load in loads.items():
             load += router.load
 
@@ -172,7 +196,9 @@ def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
     if shares := [load / load.mean() for load in loads.values() if load.any()]:
         report |= {"min_load": torch.cat(shares).min().item(), "max_load": torch.cat(shares).max().item()}
     generator = Generator(model, data.tokenizer, device, attn_impl="naive")
-    report["sample"], _ = generator.generate(data.prompt, max_new_tokens=32, stream=False, seed=0)
+    request = [{"role": "user", "content": data.prompt}] if data.has_conversations else data.prompt
+    text = generator.stream(request, max_new_tokens=32).finish()["text"]
+    report["sample"] = data.prompt + (" -> " if data.has_conversations else "") + text
     return report
 
 
@@ -188,6 +214,7 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
         require(not choice.init, f"{flag(name)} cannot be used with --init, whose checkpoint settles it")
 
     if path := start.last or choice.init:
+        require(not is_hugging_face(path), "--init does not support Hugging Face models; give `bundled` or a .pt file")
         contents = checkpoint.read(path)
         model, tokenizer = checkpoint.unpack(contents, path, **({} if start.last else shape))
         data = start.load_text(model.cfg.max_seq_len, tokenizer)
@@ -204,7 +231,12 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
         torch.manual_seed(cfg.seed)
         model = DeepSeekFlashMini(replace(model_cfg, vocab_size=data.tokenizer.vocab_size))
 
+    if data.has_conversations:
+        data.tokenizer.chat_template = data.tokenizer.chat_template or CHAT_TEMPLATE
     start.settle(vocab_size=shape.get("vocab_size", model.cfg.vocab_size), **asdict(choice))
+    # A length that was asked for is kept. Answers go on improving after their validation loss has turned.
+    start.settle(early_stopping=not start.last and not data.has_conversations)
+    start.task["early_stopping"] &= not flags.values.keys() & LENGTH
     return model, start.run(model, data, cfg)
 
 

@@ -26,6 +26,7 @@ def main() -> None:
         source = DataConfig(data=(file,), valid=(file,))
         with TemporaryDirectory() as folder:
             data = tokens.prepare(source, Path(folder), tokenizer)
+            data.window = model.cfg.max_seq_len
             report = validate(model.train().to(generator.device), data)
         openings = [next(document) for document in islice(corpus.read_documents(Path(file)), PROMPTS)]
         runs = [

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import cli
 from benchmarks.timing import seconds
 from config import DataConfig
-from dataio import corpus, tokens
+from dataio import corpus, files, tokens
 
 
 def tokenise(file: Path) -> tuple[float, float]:
@@ -25,7 +25,7 @@ def tokenise(file: Path) -> tuple[float, float]:
 def main() -> None:
     if not sys.argv[1:]:
         sys.exit(__doc__)
-    pieces = [piece for file in corpus.find_files(sys.argv[1:]) for doc in corpus.read_documents(file) for piece in doc]
+    pieces = [piece for file in files.find_files(sys.argv[1:]) for doc in corpus.read_documents(file) for piece in doc]
     print("| text | seconds | peak memory, MB |\n" + "| --- " * 3 + "|")
     for megabytes, line_end in [(20, "\n"), (20, " "), (200, " ")]:
         with TemporaryDirectory() as folder:

@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from config import UserError, require
+from dataio.chat_template import ESCAPED_END, Messages, render
 
 END_OF_TEXT = "<|endoftext|>"
 MIN_VOCAB = 257  # every byte, and END_OF_TEXT
@@ -30,6 +31,7 @@ class Tokenizer:
     """A byte-level BPE in which one special token both starts and ends a document."""
 
     chat_template: str | None = None
+    named = {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT}  # what a chat template may call special tokens
 
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         self.inner = inner
@@ -62,8 +64,16 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode(list(ids))
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        raise UserError("--chat needs a model with a chat template; this one only continues text")
+    def encode_chat(self, messages: Messages, **template_options: object) -> list[int]:
+        """The prompt for the assistant's next turn. The options, such as `enable_thinking`, go to the template."""
+        if not self.chat_template:
+            raise UserError("--chat needs a model with a chat template; this one only continues text")
+        return self.encode_rendered(render(self.chat_template, messages, self.named, **template_options))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """A template's output, in which a special token's name means that token."""
+        first, *turns = (part.replace(ESCAPED_END, END_OF_TEXT) for part in text.split(END_OF_TEXT))
+        return self.encode(first) + [token for turn in turns for token in self.encode(turn, bos=True)]
 
     def spelling(self, token: int) -> bytes:
         """The bytes that a token stands for, which may be part of a character."""

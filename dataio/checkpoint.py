@@ -43,6 +43,7 @@ def pack(model: DeepSeekFlashMini, tokenizer: Tokenizer, prompt: str, trained_on
         "tokenizer": tokenizer.to_json(),
         "prompt": prompt,
         "trained_on": trained_on,
+        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
         **extra,
     }
 
@@ -109,8 +110,14 @@ def require_finite(module: torch.nn.Module, source: object) -> None:
     require(finite, f"{source} holds weights that are NaN or infinite; use an earlier checkpoint")
 
 
+def tokenizer_in(contents: Checkpoint, source: object) -> Tokenizer:
+    tokenizer = Tokenizer.from_json(contents["tokenizer"], source)
+    tokenizer.chat_template = contents.get("chat_template")
+    return tokenizer
+
+
 def unpack(contents: Checkpoint, source: object, **changes: Any) -> tuple[DeepSeekFlashMini, Tokenizer]:
     cfg = ModelConfig.from_dict(contents["config"] | changes)
-    tokenizer = Tokenizer.from_json(contents["tokenizer"], source)
+    tokenizer = tokenizer_in(contents, source)
     require(tokenizer.vocab_size <= cfg.vocab_size, f"the tokenizer in {source} has more tokens than its model")
     return build_model(cfg, contents["model"], source), tokenizer

@@ -1,142 +1,111 @@
-"""People's files as a stream of documents, each in short pieces, so that no file is held whole."""
+"""People's files as a stream of documents, each a conversation or a text in short pieces."""
 
-import codecs
-import fnmatch
-import glob
-import gzip
-import io
-import json
 import os
 import re
-import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any, cast
 
-from config import UserError, require
+from config import DataConfig, UserError, require
 from console import note
 from dataio.bpe import END_OF_TEXT
-from dataio.saving import RUN_FILES
+from dataio.chat_template import Messages
+from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of
+from dataio.files import open_text as open_text
+from dataio.records import FORMATS, JSON_LINES, parse_json, read_records
 
 PIECE = 2048  # characters; this also bounds the longest "word" that BPE must merge
-MAX_JSON_LINE = 250_000_000  # characters
-NAME_THE_ENCODING = "name its --encoding (such as gbk) or save it as UTF-8"
-BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
-        codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}  # fmt: skip
+MAX_CONVERSATION = 1_000_000  # characters
 # GPT-2's split never joins a word to the white space after it, so a cut there changes no token.
 LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
-HIDDEN = re.compile(r"\..*")
-RUN_OUTPUT = re.compile("|".join([r"\..*|tokens|earlier-\d+|.*\.partial", *map(fnmatch.translate, RUN_FILES)]))
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
+FIELDS = ("messages", "conversations", "instruction", "input", "output", "system")
+ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+
+Document = Iterator[str] | Messages
 
 
-def find_files(patterns: Iterable[str], encoding: str | None = None) -> list[Path]:
-    """Expand files, folders and globs, in order and without repeats."""
-    files: dict[Path, Path] = {}
-    for pattern in map(os.path.expanduser, patterns):
-        if os.path.isfile(pattern):
-            require(is_text(Path(pattern), encoding), f"{pattern} is binary; if it is text, name its --encoding")
-            found = [Path(pattern)]
-        else:
-            matches = [pattern] if os.path.isdir(pattern) else sorted(glob.glob(pattern, recursive=True))
-            require(matches, f"{pattern} matches no file or folder")
-            candidates = [file for match in matches for file in walk(Path(match))]
-            found = [file for file in candidates if is_text(file, encoding)]
-            require(found, f"{pattern} holds no text files")
-            if skipped := sorted(set(candidates) - set(found)):
-                note(f"skipped {len(skipped)} binary file(s) in {pattern}, such as {skipped[0]}")
-        for file in found:
-            files.setdefault(file.resolve(), file)
-    return list(files.values())
+def as_text(value: object) -> str:
+    """A spreadsheet's 42 and JSON's 42 are the same text. What is neither text nor a number gives none."""
+    text = str(value) if isinstance(value, str | int | float) else ""
+    # JSON can spell half of a surrogate pair, which is no character.
+    return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def walk(path: Path) -> Iterator[Path]:
-    """Every file below a folder, except hidden ones and the output of training runs."""
-    if path.is_file():
-        yield path
-    elif path.is_dir():
-        unwanted = RUN_OUTPUT if (path / "tokens" / "corpus.json").exists() else HIDDEN
-        for child in sorted(path.iterdir()):
-            if not unwanted.fullmatch(child.name) and not (child.is_symlink() and child.is_dir()):
-                yield from walk(child)
+def messages_in(record: dict[str, object], where: str) -> Messages | None:
+    """None if the record is no conversation. It has no messages if one of them lacks a known role or its text."""
+    turns = record.get("messages") or record.get("conversations")
+    if isinstance(turns, str):  # in a table's cell
+        turns = parse_json(turns, where)
+    if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
+        pairs = [(turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")) for turn in turns]
+    elif "instruction" in record and "output" in record:
+        question = "\n\n".join(as_text(record.get(part)).strip() for part in ("instruction", "input"))
+        pairs = [("user", question), ("assistant", record["output"])]
+    else:
+        return [] if record.keys() & {"messages", "conversations"} else None
+    messages = [
+        {"role": ROLES.get(str(role).lower(), ""), "content": as_text(content).lstrip("\n").rstrip()}
+        for role, content in [("system", record.get("system")), *pairs]
+    ]
+    messages = [message for message in messages if message["content"] or message["role"] != "system"]
+    return messages if all(all(message.values()) for message in messages) else []
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as stream:
-            yield cast(IO[bytes], stream)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise UserError(f"{path} is cut short or is not a gzip file") from None
+class Reader:
+    """Reads some files' documents as often as needed, and counts the records that it skips on the way."""
 
+    def __init__(self, files: list[Path], cfg: DataConfig) -> None:
+        self.cfg, self.skipped = cfg, Counter[str]()
+        # One --encoding serves every file, so it is no remedy where some are UTF-8.
+        mixed = len(files) > 1 and not cfg.encoding and any(map(begins_as_utf8, files))
+        self.remedy = "convert that file to UTF-8, like the others" if mixed else NAME_THE_ENCODING
+        self.data_sets = {file for file in files if format_of(file) in (JSON_LINES if cfg.raw else FORMATS)}
 
-def encoding_of(head: bytes, encoding: str | None) -> str:
-    """A byte order mark settles the matter, so a folder may mix such files with `encoding`."""
-    name = next((name for bom, name in BOMS.items() if head.startswith(bom)), encoding or "utf-8")
-    try:
-        "".encode(name)
-    except LookupError:
-        raise UserError(f"--encoding {name} is not a text encoding; try gbk, big5 or cp1252") from None
-    return name
+        # Among source code, a JSON or CSV file is seldom a data set. Named by itself, or alone, it must be one.
+        named = {os.path.abspath(os.path.expanduser(path)) for path in cfg.data + cfg.valid}
+        doubtful = [file for file in sorted(self.data_sets) if format_of(file) in (".json", ".csv", ".tsv")]
+        plain = [file for file in doubtful if os.path.abspath(file) not in named and not self.has_records(file)]
+        if plain and len(plain) < len(files if cfg.text_field == DataConfig.text_field else self.data_sets):
+            self.data_sets -= set(plain)
+            note(f'read {len(plain)} file(s) with no field "{cfg.text_field}" as plain text, such as {plain[0]}')
 
-
-def is_text(path: Path, encoding: str | None) -> bool:
-    with open_bytes(path) as stream:
-        head = stream.read(8192)
-    text = head.decode(encoding_of(head, encoding), errors="replace")
-    controls = len(re.findall(r"[\x01-\x08\x0e-\x19]", text))
-    return "\0" not in text and not text.startswith("%PDF-") and controls <= len(text) / 50
-
-
-@contextmanager
-def open_text(path: Path, encoding: str | None = None, remedy: str = NAME_THE_ENCODING) -> Iterator[IO[str]]:
-    """Decoded, with every kind of line end read as a newline."""
-    with open_bytes(path) as stream:
-        name = encoding_of(cast(io.BufferedReader, stream).peek(4), encoding)
+    def has_records(self, path: Path) -> bool:
         try:
-            yield io.TextIOWrapper(stream, name)
-        except UnicodeError:
-            raise UserError(f"{path} is not {name} text; {remedy}") from None
+            return next(self.contents(path), None) is not None
+        except UserError:
+            return False
 
+    def contents(self, path: Path) -> Iterator[str | Messages]:
+        """Each record's text or, if it has none, its conversation."""
+        field = self.cfg.text_field
+        may_chat = field in ("text", "messages", "conversations")
+        for where, record in read_records(path, (field, *FIELDS * may_chat), self.cfg.encoding, self.remedy):
+            fields = record if isinstance(record, dict) else {}
+            text = "" if may_chat and field != "text" and not self.cfg.raw else as_text(fields.get(field))
+            messages = messages_in(fields, where) if may_chat and not text else None
+            if messages is None and (field not in fields or isinstance(fields[field], list | dict)):
+                raw = "" if format_of(path) in (*JSON_LINES, ".parquet") else ", or add --raw to read it as plain text"
+                found = f'no text in a field "{field}" (its fields: {", ".join(fields)[:200] or "none"})'
+                raise UserError(f"{where} has {found}; name one with --text-field{raw}")
+            yield text if messages is None else messages
 
-def is_json_lines(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
-
-
-def read_json_lines(
-    path: Path, encoding: str | None = None, remedy: str = NAME_THE_ENCODING
-) -> Iterator[tuple[str, Any]]:
-    """Each record, after a "file, line N" for error messages."""
-    with open_text(path, encoding, remedy) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_JSON_LINE), ""), start=1):
-            where = f"{path}, line {number}"
-            require(len(line) < MAX_JSON_LINE, f"{where} has over {MAX_JSON_LINE:,} characters; split it")
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line.lstrip("\ufeff"), strict=False)  # joined files keep their BOMs
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}") from None
-            yield where, record
-
-
-def read_chunks(path: Path, text_field: str, encoding: str | None) -> Iterator[str]:
-    """The file's text in short chunks, with END_OF_TEXT between JSON records."""
-    if not is_json_lines(path):
-        with open_text(path, encoding) as stream:
-            yield from iter(lambda: stream.read(PIECE), "")
-        return
-    for where, record in read_json_lines(path, encoding):
-        text = record.get(text_field) if isinstance(record, dict) else None
-        if not isinstance(text, str):
-            raise UserError(f'{where} has no text in a field "{text_field}"; name the field with --text-field')
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-        for start in range(0, len(text), PIECE):
-            # JSON can spell half of a surrogate pair, which is no character.
-            yield re.sub("[\ud800-\udfff]", "\ufffd", text[start : start + PIECE])
-        yield END_OF_TEXT
+    def documents(self, path: Path) -> Iterator[Document]:
+        if path not in self.data_sets:
+            with open_text(path, self.cfg.encoding, self.remedy) as stream:
+                yield from split_documents(iter(lambda: stream.read(PIECE), ""))
+            return
+        for content in self.contents(path):
+            if isinstance(content, str):
+                self.skipped["empty record(s)"] += not content or content.isspace()
+                yield from split_documents(content[start : start + PIECE] for start in range(0, len(content), PIECE))
+            elif not {"user", "assistant"} <= {message["role"] for message in content}:
+                self.skipped["conversation(s) with no answer, an empty message or an unknown role"] += 1
+            else:
+                fits = sum(len(message["content"]) for message in content) <= MAX_CONVERSATION
+                require(fits, f"{path} has a conversation of over {MAX_CONVERSATION:,} characters; split it")
+                yield content
 
 
 def numbered_pieces(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -157,7 +126,19 @@ def numbered_pieces(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
     yield number, (LEADING_BLANK_LINES.sub("", text) if fresh else text).rstrip()
 
 
-def read_documents(path: Path, text_field: str = "text", encoding: str | None = None) -> Iterator[Iterator[str]]:
-    pieces = (pair for pair in numbered_pieces(read_chunks(path, text_field, encoding)) if pair[1])
+def split_documents(chunks: Iterable[str]) -> Iterator[Iterator[str]]:
+    pieces = (pair for pair in numbered_pieces(chunks) if pair[1])
     for _, document in groupby(pieces, key=lambda pair: pair[0]):
         yield (piece for _, piece in document)
+
+
+def pieces_of(document: Document) -> Iterator[str]:
+    """A conversation's text is each role and each content, which is all that tells it from another."""
+    if not isinstance(document, list):
+        return document
+    text = "".join(f"{message['role']}\n{message['content']}\n" for message in document)
+    return (text[start : start + PIECE] for start in range(0, len(text), PIECE))
+
+
+def read_documents(path: Path, text_field: str = "text", encoding: str | None = None) -> Iterator[Iterator[str]]:
+    return map(pieces_of, Reader([path], DataConfig(text_field=text_field, encoding=encoding)).documents(path))

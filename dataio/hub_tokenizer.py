@@ -1,10 +1,9 @@
 """A Hugging Face model's tokenizer, with its start token, all its end tokens and its chat template."""
 
 import json
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from config import UserError, require
+from config import require
 from dataio.bpe import Tokenizer, parse_tokenizer
 
 
@@ -35,24 +34,5 @@ class HubTokenizer(Tokenizer):
         """`bos` adds what the model was trained to find at the start, which for some is nothing."""
         return self.inner.encode(text, add_special_tokens=bos).ids
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self.chat_template:
-            return super().encode_chat(messages)
-
-        from jinja2.sandbox import ImmutableSandboxedEnvironment  # comes with torch
-
-        def refuse(message: str) -> NoReturn:
-            raise UserError(message)
-
-        # A template is a stranger's program. The sandbox keeps it from reaching Python.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent)
-        helpers = {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-        try:
-            template = sandbox.from_string(self.chat_template, helpers | self.named)
-            text = template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except Exception as error:
-            raise UserError(f"the model's chat template failed: {error}") from None
+    def encode_rendered(self, text: str) -> list[int]:
         return self.encode(text)

@@ -27,10 +27,9 @@ def open_tokenizer(name: object) -> Tokenizer:
     if is_hugging_face(name):
         return hub.load_tokenizer(hub.Repository(str(name)))
     file = checkpoint.locate(name, names=("tokenizer.json", "best.pt", "last.pt"))
-    is_json = file.suffix == ".json"
-    return Tokenizer.from_json(
-        file.read_text("utf-8-sig", "replace") if is_json else checkpoint.read(file)["tokenizer"], file
-    )
+    if file.suffix == ".json":
+        return Tokenizer.from_json(file.read_text("utf-8-sig", "replace"), file)
+    return checkpoint.tokenizer_in(checkpoint.read(file), file)
 
 
 def open_model(name: object, tokenizer_path: object = None) -> tuple[Any, Tokenizer, checkpoint.Checkpoint]:

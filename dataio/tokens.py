@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import islice
+from functools import cached_property, lru_cache, partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +19,20 @@ from config import DataConfig, require
 from console import note, progress_bar
 from dataio import corpus, synthetic
 from dataio.bpe import Tokenizer, train_tokenizer
+from dataio.chat_template import CHAT_TEMPLATE, Messages
+from dataio.conversations import masked_tokens, packed_window, segment_edges
+from dataio.files import find_files
 from dataio.saving import replacing
 
 HELD_OUT = 0.1
-MAX_HELD_OUT = 1_000_000  # characters
+MAX_HELD_OUT, MAX_HELD_OUT_CONVERSATIONS = 1_000_000, 300  # the first in characters
 STRETCH = 100_000  # smaller files are pooled to this many characters before their end is held out
 # The tokenizer learns from a sample, as more takes memory and hardly changes the merges. Text without
 # spaces, such as Chinese, takes by far the most, and is known by its bytes beyond one a character.
 SAMPLE_CHARACTERS, SAMPLE_EXTRA_BYTES = 12_000_000, 6_000_000
 CACHE_VERSION = 1
+
+Piece = str | Messages | None
 
 
 @dataclass
@@ -38,6 +44,36 @@ class Corpus:
     prompt: str
     description: str
     fingerprint: str  # of the text, to notice when it changes
+    starts: tuple[np.ndarray, ...] = ()  # with conversations: where the documents of `train` and `valid` start
+    window: int = 0  # the tokens that the model reads at once
+
+    @property
+    def has_conversations(self) -> bool:
+        return bool(self.starts)
+
+    def set_window(self, window: int) -> None:
+        require(
+            len(self.train) > window,
+            f"the training text is too short: {len(self.train) - 1} tokens once validation text is set aside, and one "
+            f"window needs {window}; add text or lower --max-seq-len",
+        )
+        require(self.valid_bytes, "the validation text is empty; give --valid some text, or leave it out")
+        self.window = window
+
+    @cached_property
+    def edges(self) -> list[np.ndarray]:
+        return [segment_edges(starts, self.window) for starts in self.starts]
+
+    def train_batch(self, seed: int, first: int, count: int) -> Tensor:
+        """Windows `first` onwards of an endless fixed order, [count, window + 1]. There is no state to save."""
+        cut = partial(packed_window, self.train, self.edges[0]) if self.starts else partial(text_window, self.train)
+        return as_batch([cut(self.window, seed, index) for index in range(first, first + count)])
+
+    def valid_batches(self) -> Iterator[Tensor]:
+        """A conversation is scored by itself, as it would be answered."""
+        if not self.starts:
+            return valid_batches(self.valid, self.window, batch_size=2)
+        return (as_batch([self.valid[start : end + 1]]) for start, end in pairwise(self.edges[1]))
 
 
 class Split:
@@ -45,22 +81,29 @@ class Split:
 
     Without validation files, the end of each file is held out, so that every source has a part in
     it. All copies of a document are cut at the same place, so no copy gives held-out text away.
+    Conversations are held out whole, and from all over a file, as files of them are often sorted by topic.
     """
 
     def __init__(self, cfg: DataConfig, train_files: list[Path], valid_files: list[Path]) -> None:
-        self.cfg, self.files = cfg, valid_files + train_files
-        digests, sizes, file_ends = array("Q"), array("q"), []
+        self.files = valid_files + train_files
+        self.reader = corpus.Reader(self.files, cfg)
+        digests, sizes, chats, file_ends = array("Q"), array("q"), array("b"), []
         self.n_bytes = 0
         for file in self.files:
-            for document in corpus.read_documents(file, cfg.text_field, cfg.encoding):
-                digest, size = hashlib.blake2b(digest_size=8), 0
-                for piece in document:
+            for document in self.reader.documents(file):
+                chats.append(isinstance(document, list))
+                digest, size = hashlib.blake2b(digest_size=8, person=b"chat" * chats[-1]), 0
+                for piece in corpus.pieces_of(document):
                     digest.update(data := piece.encode())
                     size, self.n_bytes = size + len(piece), self.n_bytes + len(data)
                 digests.append(int.from_bytes(digest.digest(), "little"))
                 sizes.append(size)
             file_ends.append(len(sizes))
         self.fingerprint = hashlib.sha256(digests.tobytes() + str((file_ends, len(valid_files))).encode()).hexdigest()
+        self.n_conversations = sum(chats)
+        counts = f"{len(sizes) - self.n_conversations:,} document(s) and {self.n_conversations:,} conversation(s)"
+        skipped = "".join(f"; skipped {count:,} {what}" for what, count in self.reader.skipped.items() if count)
+        note(f"read {len(self.files):,} file(s): {counts}{skipped}")
 
         _, firsts, kinds = np.unique(np.array(digests), return_index=True, return_inverse=True)
         original = firsts[kinds]  # each document's first copy
@@ -69,14 +112,20 @@ class Split:
         if valid_files:
             cuts[: file_ends[len(valid_files) - 1]] = 0
         else:
-            cuts = cut_ends(cuts * self.is_first, file_ends)
+            is_chat = np.array(chats, bool)
+            cuts = np.where(is_chat, cuts, cut_ends(cuts * (self.is_first & ~is_chat), file_ends))
+            by_digest = firsts[is_chat[firsts]]  # which is a random order
+            cuts[by_digest[: min(math.ceil(HELD_OUT * len(by_digest)), MAX_HELD_OUT_CONVERSATIONS)]] = 0
         self.cuts = cuts[original]
 
-    def pieces(self, held_out: bool) -> Iterator[str | None]:
-        """One side's text, with None before each document."""
-        cfg = self.cfg
-        documents = (doc for file in self.files for doc in corpus.read_documents(file, cfg.text_field, cfg.encoding))
+    def pieces(self, held_out: bool) -> Iterator[Piece]:
+        """One side's conversations and text, with None before each document of text."""
+        documents = (document for file in self.files for document in self.reader.documents(file))
         for document, cut, is_first in zip(documents, self.cuts, self.is_first, strict=False):
+            if isinstance(document, list):
+                if (cut == 0 and is_first) if held_out else cut > 0:
+                    yield document
+                continue
             started = False
             for piece in document if is_first or not held_out else ():
                 part = piece[cut:] if held_out else piece[:cut]
@@ -92,7 +141,8 @@ class Split:
         stride = 1 + max(
             self.n_characters // SAMPLE_CHARACTERS, (self.n_bytes - self.n_characters) // SAMPLE_EXTRA_BYTES
         )
-        return islice(filter(None, self.pieces(held_out=False)), 0, None, stride)
+        for piece in islice(filter(None, self.pieces(held_out=False)), 0, None, stride):
+            yield from [piece] if isinstance(piece, str) else corpus.pieces_of(piece)
 
 
 def cut_ends(sizes: np.ndarray, file_ends: list[int]) -> np.ndarray:
@@ -114,32 +164,45 @@ def suitable_vocab(n_bytes: int) -> int:
     return max(512, round(1.5 * n_bytes**0.5 / 256) * 256)
 
 
-def write_tokens(pieces: Iterator[str | None], tokenizer: Tokenizer, path: Path) -> int:
-    """Documents with the end-of-text token before, between and after them. Returns the text's bytes."""
-    n_bytes = 0
+def write_tokens(pieces: Iterator[Piece], tokenizer: Tokenizer, path: Path, dtype: str) -> int:
+    """Documents with the end-of-text token before, between and after them. Returns the bytes that are predicted.
+
+    Where each document starts goes into a second file, for packing conversations.
+    """
+    n_bytes, n_tokens, starts = 0, 0, array("q")
     require(tokenizer.eos_ids, "this model names no end token to put between documents; use another")
     end = min(tokenizer.eos_ids) if tokenizer.eos_id is None else tokenizer.eos_id
     between = list(dict.fromkeys([end, *tokenizer.encode("", bos=True)]))  # a start token may be another
-    with replacing(path) as partial, open(partial, "wb") as file:
+    with replacing(path) as unfinished, open(unfinished, "wb") as file:
         with progress_bar(desc=f"tokenising {path.stem}", unit="B", unit_scale=True, delay=2) as bar:
             while batch := list(islice(pieces, 512)):
-                texts = [piece for piece in batch if piece]
+                texts, ids = [piece for piece in batch if isinstance(piece, str)], list[int]()
                 encoded = iter(tokenizer.inner.encode_batch_fast(texts, add_special_tokens=False))
-                ids = [token for piece in batch for token in (next(encoded).ids if piece else between)]
-                np.array(ids, token_type(tokenizer)).tofile(file)
+                for piece in batch:
+                    if isinstance(piece, str):
+                        ids += next(encoded).ids
+                    else:
+                        starts.append(n_tokens + len(ids))
+                        ids += masked_tokens(piece, tokenizer, end) if piece else between
+                        texts += [message["content"] for message in piece or () if message["role"] == "assistant"]
+                np.array(ids, dtype).tofile(file)
                 size = sum(len(text.encode()) for text in texts)
-                n_bytes += size
+                n_bytes, n_tokens = n_bytes + size, n_tokens + len(ids)
                 bar.update(size)
-        np.array([end], token_type(tokenizer)).tofile(file)
+        np.array([end], dtype).tofile(file)
+    np.save(path.with_suffix(".npy"), np.append(starts, n_tokens))
     return n_bytes
 
 
-def token_type(tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+def token_type(tokenizer: Tokenizer, masks: bool) -> str:
+    return "<i4" if masks else "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
 def opening_words(split: Split) -> str:
-    """The start of the training text, to serve as the checkpoint's example prompt."""
+    """The checkpoint's example prompt: a held-out question, or else the start of the training text."""
+    for piece in chain(split.pieces(held_out=True), split.pieces(held_out=False)) if split.n_conversations else ():
+        if isinstance(piece, list):
+            return next(message["content"] for message in piece if message["role"] == "user")[:200]
     text = next(split.sample(), "").lstrip()
     clause = re.match(r".{3,40}?[,，:：。\n]|.{1,32}(?=\s)|.{1,12}", text)
     return clause.group().rstrip() if clause else ""
@@ -151,47 +214,45 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
     `vocabulary` is a tokenizer, or the size of one to train; `fit_vocab` lowers it for a small corpus.
     """
     folder = out / "tokens"
-    train_files, valid_files = (corpus.find_files(paths, cfg.encoding) for paths in (cfg.data, cfg.valid))
+    train_files, valid_files = (find_files(paths, cfg.encoding, cfg.raw) for paths in (cfg.data, cfg.valid))
     folder.mkdir(parents=True, exist_ok=True)
     names = ", ".join(file.name for file in train_files[:3]) + (" and more" if len(train_files) > 3 else "")
     split = Split(cfg, train_files or [synthetic.write_stories(folder / "synthetic.txt")], valid_files)
     if isinstance(vocabulary, int) and fit_vocab:
         vocabulary = min(vocabulary, suitable_vocab(split.n_bytes))
 
+    chat, key = split.n_conversations > 0, [CACHE_VERSION, split.fingerprint]
+    if chat:
+        key.append((isinstance(vocabulary, Tokenizer) and vocabulary.chat_template) or CHAT_TEMPLATE)
     index, streams = folder / "corpus.json", (folder / "train.bin", folder / "valid.bin")
-    saved = json.loads(index.read_text("utf-8")) if all(path.exists() for path in (index, *streams)) else {}
+    offsets = [path.with_suffix(".npy") for path in streams if chat]
+    saved = json.loads(index.read_text("utf-8")) if all(path.exists() for path in (index, *streams, *offsets)) else {}
     same_tokens = (
         saved.get("vocab_size") == vocabulary
         if isinstance(vocabulary, int)
         else saved.get("tokenizer") == vocabulary.to_json()
     )
-    if not same_tokens or saved.get("key") != [CACHE_VERSION, split.fingerprint]:
+    if not same_tokens or saved.get("key") != key:
         index.write_text("{}")  # what is here stops being valid now
         note(f"tokenising {split.n_bytes / 1e6:.2f} MB of text")
         tokenizer = train_tokenizer(split.sample(), vocabulary) if isinstance(vocabulary, int) else vocabulary
-        write_tokens(split.pieces(held_out=False), tokenizer, streams[0])
+        write_tokens(split.pieces(held_out=False), tokenizer, streams[0], token_type(tokenizer, chat))
         saved = {
-            "key": [CACHE_VERSION, split.fingerprint],
+            "key": key,
             "vocab_size": vocabulary if isinstance(vocabulary, int) else None,
             "tokenizer": tokenizer.to_json(),
-            "valid_bytes": write_tokens(split.pieces(held_out=True), tokenizer, streams[1]),
+            "valid_bytes": write_tokens(
+                split.pieces(held_out=True), tokenizer, streams[1], token_type(tokenizer, chat)
+            ),
         }
-        with replacing(index) as partial:
-            partial.write_text(json.dumps(saved), "utf-8")
+        with replacing(index) as unfinished:
+            unfinished.write_text(json.dumps(saved), "utf-8")
 
     tokenizer = Tokenizer.from_json(saved["tokenizer"], index) if isinstance(vocabulary, int) else vocabulary
-    train, valid = (np.memmap(path, token_type(tokenizer), "r") for path in streams)
+    train, valid = (np.memmap(path, token_type(tokenizer, chat), "r") for path in streams)
+    starts = tuple(map(np.load, offsets))
     prompt, description = (opening_words(split), names) if cfg.data else (synthetic.PROMPT, synthetic.DESCRIPTION)
-    return Corpus(tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint)
-
-
-def check_size(data: Corpus, window: int) -> None:
-    require(
-        len(data.train) > window,
-        f"the training text is too short: {len(data.train) - 1} tokens once validation text is set aside, and one "
-        f"window needs {window}; add text or lower --max-seq-len",
-    )
-    require(data.valid_bytes, "the validation text is empty; give --valid some text, or leave it out")
+    return Corpus(tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint, starts)
 
 
 @lru_cache(maxsize=2)
@@ -206,11 +267,13 @@ def windows_per_epoch(n_tokens: int, window: int) -> int:
     return max(1, (n_tokens - 1) // window - 1)  # one is left over, as room for the shift
 
 
-def train_batch(tokens: np.ndarray, window: int, seed: int, first: int, count: int) -> Tensor:
-    """Windows `first` onwards of an endless fixed order, [count, window + 1]. There is no state to save."""
-    places = (divmod(i, windows_per_epoch(len(tokens), window)) for i in range(first, first + count))
-    starts = (epoch_starts(len(tokens), window, seed, epoch)[i] for epoch, i in places)
-    return torch.from_numpy(np.stack([tokens[start : start + window + 1] for start in starts]).astype(np.int64))
+def text_window(tokens: np.ndarray, window: int, seed: int, index: int) -> np.ndarray:
+    epoch, place = divmod(index, windows_per_epoch(len(tokens), window))
+    return tokens[epoch_starts(len(tokens), window, seed, epoch)[place] :][: window + 1]
+
+
+def as_batch(windows: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(windows).astype(np.int64))
 
 
 def thinned(tokens: np.ndarray, most: int, window: int) -> np.ndarray:
@@ -227,6 +290,6 @@ def valid_batches(tokens: np.ndarray, window: int, batch_size: int) -> Iterator[
     whole = (len(tokens) - 1) // window
     for first in range(0, whole, batch_size):
         rows = [tokens[i * window : (i + 1) * window + 1] for i in range(first, min(first + batch_size, whole))]
-        yield torch.from_numpy(np.stack(rows).astype(np.int64))
+        yield as_batch(rows)
     if len(tokens) - whole * window > 1:
-        yield torch.from_numpy(tokens[None, whole * window :].astype(np.int64))
+        yield as_batch([tokens[whole * window :]])

@@ -3,23 +3,27 @@
 import hashlib
 import http.client
 import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from config import UserError, require
 from console import note
-from dataio.corpus import is_json_lines, open_text, read_json_lines
+from dataio.corpus import FIELDS, messages_in
+from dataio.files import format_of, open_text
+from dataio.records import FORMATS, read_records
 from dataio.saving import replacing
 
 MAX_FILE = 50_000_000  # bytes
 AS_UTF8 = "save it as UTF-8"
+PROMPT_FIELDS = ("turns", "prompt", "question", "text")
 
 
 @dataclass(frozen=True)
 class Question:
     turns: tuple[str, ...]
     reference: str | None = None  # GSM8K's answer, or HumanEval's task id
+    system: str = field(default="", repr=False)  # the repr names the journal of an unfinished run, so it stays as it is
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,13 @@ def load_questions(name: str, data_dir: Path) -> list[Question]:
     path = locate(name, data_dir) if name in SOURCES else Path(name).expanduser()
     require(path.is_file(), f"--benchmarks {name} is neither a file nor one of stories, {', '.join(SOURCES)}")
     require(path.stat().st_size <= MAX_FILE, f"{path} is over {MAX_FILE // 10**6} MB; give fewer prompts")
-    if is_json_lines(path):
-        questions = [as_question(record, name, where) for where, record in read_json_lines(path, remedy=AS_UTF8)]
+    if format_of(path) in FORMATS:
+        records = read_records(path, PROMPT_FIELDS + FIELDS, remedy=AS_UTF8)
+        questions = [as_question(record, name, where) for where, record in records]
     else:
-        require(path.suffix.lower() == ".txt", f"{path} must be .jsonl, or .txt with one prompt on each line")
+        require(
+            format_of(path) == ".txt", f"{path} must be a data set such as .jsonl, or .txt with one prompt on each line"
+        )
         with open_text(path, remedy=AS_UTF8) as lines:
             questions = [Question((line.strip(),)) for line in lines if line.strip()]
         require(not any("\0" in question.turns[0] for question in questions), f"{path} is not text; {AS_UTF8}")
@@ -81,11 +88,15 @@ def load_questions(name: str, data_dir: Path) -> list[Question]:
 
 def as_question(record: Any, benchmark: str, where: str) -> Question:
     fields = record if isinstance(record, dict) else {"prompt": record}
-    found = next((fields[key] for key in ("turns", "prompt", "question", "text") if fields.get(key)), None)
+    found = next((fields[key] for key in PROMPT_FIELDS if fields.get(key)), None)
+    if not found and (messages := messages_in(fields, where)):
+        asked, system = ([m["content"] for m in messages if m["role"] == role] for role in ("user", "system"))
+        require(asked, f"{where} has no message from the user")
+        return Question(tuple(asked), system="\n\n".join(system))
     turns: list[Any] = found if isinstance(found, list) else [found]
     require(
         all(isinstance(turn, str) for turn in turns),
-        f'{where} has no text under "prompt", "question", "text" or "turns"',
+        f'{where} has no text under "prompt", "question", "text" or "turns", and no conversation',
     )
     key = {"gsm8k": "answer", "humaneval": "task_id"}.get(benchmark)
     require(key is None or key in fields, f'{where} has no "{key}"')
@@ -114,7 +125,9 @@ def download(source: Source, path: Path) -> Path:
     return path
 
 
-def request_for(benchmark: str, turns: tuple[str, ...], answers: list[str], chat: bool) -> str | list[dict[str, str]]:
+def request_for(
+    benchmark: str, turns: tuple[str, ...], answers: list[str], chat: bool, system: str = ""
+) -> str | list[dict[str, str]]:
     """The prompt for the next turn, given the answers to those before it."""
     templates = {
         ("gsm8k", True): "{}\nReason step by step, and end with the final answer as a number.",
@@ -127,5 +140,6 @@ def request_for(benchmark: str, turns: tuple[str, ...], answers: list[str], chat
     asked = [templates.get((benchmark, chat), "{}").format(turn) for turn in turns]
     texts = [text for pair in zip(asked, answers, strict=False) for text in pair] + [asked[len(answers)]]
     if not chat:
-        return "\n\n".join(texts)
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+        return "\n\n".join([system] * bool(system) + texts)
+    opening = [{"role": "system", "content": system}] * bool(system)
+    return opening + [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]

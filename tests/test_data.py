@@ -8,7 +8,7 @@ import pytest
 from helpers import byte_tokenizer
 
 from config import DataConfig, UserError
-from dataio import corpus, tokens
+from dataio import corpus, files, tokens
 from dataio.tokenizer import END_OF_TEXT, train_tokenizer
 
 DOCUMENTS = ["  First line.\n\nSecond line, café.", "在深夜，下雨了。\n天亮了。", "word " * 900 + "end"]
@@ -18,7 +18,7 @@ AS_JSON = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n"
 
 def documents(name, data, **options):
     Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    (file,) = corpus.find_files([name], options.get("encoding"))
+    (file,) = files.find_files([name], options.get("encoding"))
     return ["".join(pieces) for pieces in corpus.read_documents(file, **options)]
 
 
@@ -68,10 +68,10 @@ def test_folders_and_globs(capsys):
         path = Path("my [1] notes", name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
-    assert [file.name for file in corpus.find_files(["my [1] notes", "my*/**/*.py"])] == ["a.md", "b.py"]
+    assert [file.name for file in files.find_files(["my [1] notes", "my*/**/*.py"])] == ["a.md", "b.py"]
     assert "skipped 1 binary" in capsys.readouterr().err
     with pytest.raises(UserError, match="matches no file"):
-        corpus.find_files(["*.txt"])
+        files.find_files(["*.txt"])
 
 
 def test_the_end_of_each_file_is_held_out():
@@ -93,7 +93,7 @@ def test_the_cache_is_reused_until_the_text_changes(capsys):
     Path("a.txt").write_text("one two three " * 50)
     first = prepared("a.txt", vocabulary=300)
     assert "tokenising" in capsys.readouterr().err
-    assert prepared("a.txt", vocabulary=300) == first and not capsys.readouterr().err
+    assert prepared("a.txt", vocabulary=300) == first and "tokenising" not in capsys.readouterr().err
     Path("a.txt").write_text("one two thref " * 50)
     assert "thref" in prepared("a.txt", vocabulary=300)[0][0]
 
@@ -116,8 +116,9 @@ def test_unseen_characters_round_trip():
 
 def test_an_epoch_visits_each_window_once_and_validation_each_token():
     stream = np.arange(1000)
-    windows = tokens.train_batch(stream, 10, seed=0, first=0, count=98)
+    data = tokens.Corpus(byte_tokenizer(), stream, stream, 1, "", "", "", window=10)
+    windows = data.train_batch(seed=0, first=0, count=98)
     assert len(set(windows[:, :-1].flatten().tolist())) == 980
-    assert not (windows == tokens.train_batch(stream, 10, seed=0, first=98, count=98)).all()
+    assert not (windows == data.train_batch(seed=0, first=98, count=98)).all()
     predicted = [token for batch in tokens.valid_batches(stream, 64, 4) for token in batch[:, 1:].flatten().tolist()]
     assert predicted == list(range(1, 1000))

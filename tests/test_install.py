@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT
 
 pytestmark = pytest.mark.slow
-EXTRAS = ["numba", "huggingface_hub", "safetensors", "matplotlib", "gguf", "transformers"]
+EXTRAS = ["numba", "huggingface_hub", "safetensors", "matplotlib", "gguf", "pyarrow", "transformers"]
 
 
 def python(*arguments, check=True):

@@ -1,6 +1,8 @@
 """Properties of text handling and of masks, over inputs that Hypothesis makes up."""
 
+import csv
 import re
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,10 @@ from helpers import byte_tokenizer
 
 from config import SampleConfig
 from dataio import corpus
+from dataio.chat_template import CHAT_TEMPLATE
+from dataio.records import read_records
 from dataio.saving import append_line, recover_lines
-from dataio.tokenizer import END_OF_TEXT, train_tokenizer
+from dataio.tokenizer import END_OF_TEXT, Tokenizer, train_tokenizer
 from decoding.completion import Completion
 from zoo.blocks import block_mask
 
@@ -69,3 +73,26 @@ def test_json_lines_cut_anywhere_keep_their_whole_records(texts, size):
     assert recover_lines(path) == kept
     append_line(path, {"text": "next"})
     assert recover_lines(path) == [*kept, {"text": "next"}]
+
+
+WORDS = st.lists(st.sampled_from(["a", " ", "\n", "雨", "{{ 1 }}", "assistant\n", "<|", "|>", END_OF_TEXT])).map(
+    "".join
+)
+
+
+@quick
+@hypothesis.given(st.lists(WORDS, min_size=1, max_size=3))
+def test_whatever_messages_say_they_stay_text_in_their_own_turns(texts):
+    tokenizer = Tokenizer.from_json(MERGING.to_json(), "test")
+    tokenizer.chat_template = CHAT_TEMPLATE
+    ids = tokenizer.encode_chat([{"role": "user", "content": text} for text in texts])
+    turns = [tokenizer.decode(list(run)) for is_end, run in groupby(ids, tokenizer.eos_id.__eq__) if not is_end]
+    assert turns == [*(f"user\n{text}" for text in texts), "assistant\n"]
+
+
+@quick
+@hypothesis.given(st.lists(st.text('a,;\t"\n 雨').map("x{}x".format), max_size=4), st.sampled_from(",;\t"))
+def test_any_texts_survive_a_table(texts, delimiter):
+    with open("table.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    assert [record["text"] for _, record in read_records(Path("table.csv"), ["text"])] == texts

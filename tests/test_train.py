@@ -166,7 +166,7 @@ def test_fine_tuning_and_reusing_a_tokenizer():
     Path("other.txt").write_text("quite another text " * 300)
     train.main("--tokenizer first --data other.txt --steps 1 --max-seq-len 32 --n-mtp 0 --out drafter".split())
     assert load_tokenizer("drafter").same_vocabulary(load_tokenizer("first"))
-    assert Generator.load("first", engine="torch").stream("Once", draft="drafter").finish()["drafted"]
+    assert Generator.load("first", engine="torch").stream("Once", draft="drafter", draft_length=2).finish()["drafted"]
 
 
 def test_mixed_precision_runs(monkeypatch):
@@ -201,7 +201,7 @@ def test_validation_measures_the_load_of_every_mtp_module():
     model = random_model(ODD, vocab_size=257, n_mtp=2, n_dense_layers=2, n_experts=2, n_active=1).train()
     first, second = model.routers()
     stream = np.arange(50)  # the last window is too short for either module
-    data = Corpus(byte_tokenizer(), stream, stream, 50, "a", "", "")
+    data = Corpus(byte_tokenizer(), stream, stream, 50, "a", "", "", window=48)
     second.load = torch.tensor([1000.0, 1000.0])  # as a training step might have left it
     first.bias.zero_()
     second.bias.copy_(torch.tensor([9.0, 0.0]))

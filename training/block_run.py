@@ -4,8 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dataio.conversations import unmasked
 from dataio.tokens import Corpus, thinned, valid_batches
 from training.draft_loss import TEMPERATURE, draft_loss
+from training.fast_loss import masked_mean
 from training.run import Report
 from zoo.blocks import BlockNetwork
 
@@ -39,21 +41,27 @@ class BlockLoss(nn.Module):
         slots = network(tokens[:, anchors], anchors, network.context_rows(states))
         return p, F.linear(network.given(slots, tokens[:, before]) / temperature, self.head).float()
 
+    def drafted(self, windows: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+        """`pairs` at random anchors, and whether each draft's token is scored or masked."""
+        tokens = unmasked(windows[:, :-1])
+        anchors = self.choose_anchors(tokens)
+        places = anchors[:, None] + torch.arange(1, self.network.cfg.block_size, device=anchors.device)
+        return *self.pairs(tokens, anchors, temperature), windows[:, places] >= 0
+
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = windows[:, :-1]
-        losses = draft_loss(*self.pairs(tokens, self.choose_anchors(tokens), TEMPERATURE))
-        loss, shown = ((rows.mean((0, 1)) * self.weights).sum() for rows in losses)
+        p, logits, scored = self.drafted(windows, TEMPERATURE)
+        loss, shown = ((masked_mean(rows, scored, (0, 1)) * self.weights).sum() for rows in draft_loss(p, logits))
         return loss, shown
 
     @torch.no_grad()
     def validate(self, data: Corpus) -> Report:
         """Σ min(p, q) for each draft in a block, and the share of drafts that would be rejected."""
-        cfg, overlaps = self.network.cfg, []
+        cfg, overlaps, masks = self.network.cfg, [], []
         for windows in valid_batches(thinned(data.valid, VALID_TOKENS, cfg.max_seq_len), cfg.max_seq_len, 1):
             if windows.shape[1] >= cfg.block_size:
-                tokens = windows[:, :-1].to(self.head.device)
-                p, logits = self.pairs(tokens, self.choose_anchors(tokens))
+                p, logits, scored = self.drafted(windows.to(self.head.device))
                 overlaps.append(torch.minimum(p, logits.softmax(-1)).sum(-1)[0])
-        accept = torch.cat(overlaps).mean(0)
+                masks.append(scored[0])
+        accept = masked_mean(torch.cat(overlaps), torch.cat(masks), (0,))
         rejected = 1 - (accept @ self.weights).item()
         return {"val_reject": rejected} | {f"accept_{k + 1}": value for k, value in enumerate(accept.tolist())}

@@ -16,11 +16,16 @@ CHUNK = 2**20  # logits
 
 
 def head_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
-    """The mean of cross_entropy(hidden @ headᵀ, targets)."""
-    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    """The mean of cross_entropy(hidden @ headᵀ, targets). A negative target is masked, and does not count."""
+    hidden, targets, scored = hidden.flatten(0, -2), targets.flatten(), targets.flatten() >= 0
     if hidden.device.type == "cpu" and torch.is_grad_enabled():
-        return ChunkedLoss.apply(hidden, head, targets)
-    return F.cross_entropy(F.linear(hidden, head).float(), targets)
+        return ChunkedLoss.apply(hidden[scored], head, targets[scored])
+    losses = F.cross_entropy(F.linear(hidden, head).float(), targets.clamp(min=0), reduction="none")
+    return masked_mean(losses, scored, (0,))
+
+
+def masked_mean(values: Tensor, scored: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return (values * scored).sum(dims) / scored.sum(dims).clamp(min=1)
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -36,10 +41,10 @@ class ChunkedLoss(torch.autograd.Function):
             d_x.copy_(d_logits @ head)
             d_head.addmm_(d_logits.T, x)
         ctx.save_for_backward(d_hidden, d_head)
-        return loss / len(targets)
+        return loss / max(1, len(targets))
 
     @staticmethod
     def backward(ctx: BackwardCFunction, *d_loss: Tensor) -> tuple[Tensor, Tensor, None]:
         d_hidden, d_head = cast(tuple[Tensor, Tensor], ctx.saved_tensors)
-        scale = d_loss[0] / len(d_hidden)
+        scale = d_loss[0] / max(1, len(d_hidden))
         return d_hidden * scale, d_head * scale, None

@@ -47,16 +47,20 @@ class Run:
     task: dict[str, Any]  # the script's name and its own settings, which --resume holds to
 
     def __post_init__(self) -> None:
-        self.out, self.window = Path(self.options.out).expanduser(), self.model.cfg.max_seq_len
+        self.out, self.early_stopping = Path(self.options.out).expanduser(), self.task.get("early_stopping", False)
         self.routers = [part for part in self.model.modules() if isinstance(part, Router) and part.weight.requires_grad]
         self.optimisers = make_optimisers(self.model.named_parameters(), self.cfg)
         self.at = Position()
         self.signalled = False  # whether this process has been asked to stop
-        self.paused = False
+        self.paused = self.overfitting = False
 
     @property
     def tokens(self) -> int:
-        return self.at.windows * self.window
+        return self.at.windows * self.data.window
+
+    @property
+    def epochs(self) -> float:
+        return self.tokens / len(self.data.train)
 
     def progress(self, ahead: float = 0.0) -> float:
         """From 0 to 1, by steps (`ahead` steps from now) or by the clock."""
@@ -85,9 +89,10 @@ class Run:
     def count_step(self, loss: float) -> None:
         # All processes must agree on the time and on stopping, or one would wait for ever.
         seconds = (time.perf_counter() - self.began) * self.dist.is_main
-        self.at.seconds, signals = self.dist.all_reduce(torch.tensor([seconds, self.signalled])).tolist()
+        stop = self.signalled or (self.overfitting and self.early_stopping)
+        self.at.seconds, stops = self.dist.all_reduce(torch.tensor([seconds, stop])).tolist()
         self.at.step += 1
-        self.paused = signals > 0 or self.at.step == self.options.stop_at
+        self.paused = stops > 0 or self.at.step == self.options.stop_at
         rate = self.tokens / self.at.seconds
         self.bar.set_postfix_str(f"step {self.at.step}, loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
         self.bar.update(min(1.0, self.progress()) - self.bar.n)
@@ -112,10 +117,17 @@ class Run:
         checkpoint.write(contents | extra, self.out / name)
 
     def what_next(self, score: str) -> str:
-        if self.paused and self.progress() < 1:
+        stopped_early = self.overfitting and self.early_stopping and self.progress() < 1
+        if self.overfitting:
+            cause = f"validation is getting worse, as the text is too short for {self.epochs:.0f} passes over it"
+            note(
+                f"{'stopped early' if stopped_early else 'warning'}: {cause}; best.pt is the best model; add more text"
+            )
+        if self.progress() < 1 and not stopped_early:
             return f"paused after step {self.at.step}; continue with --resume --out {self.out}"
         best, target = str(self.out / "best.pt"), self.task.get("target")
         flags = ["--ckpt", target, "--draft", best] if target else ["--ckpt", best, "--spec"]
+        flags += ["--chat"] * bool(self.data.tokenizer.chat_template)
         return f"best {score} {self.at.best:.3f}; try: python generate.py {shlex.join(flags)}"
 
     def state(self) -> dict[str, Any]:

@@ -33,7 +33,9 @@ class Start:
         self.saved = read_paused(self.last, flags, script) if self.last else {}
         self.state: dict[str, Any] = self.saved.get("training", {})
         self.task: dict[str, Any] = self.state.get("task", {"script": script})
-        self.source = DataConfig(**self.state.get("data", {}) | flags.given(DataConfig))
+        # A run that was saved before --raw existed read its files that way.
+        saved_source = {"raw": bool(self.last), **self.state.get("data", {})}
+        self.source = DataConfig(**saved_source | flags.given(DataConfig))
 
     def settle(self, **settings: object) -> None:
         """Add a script's own settings to those that the run saves. A paused run keeps the ones it has."""
@@ -47,7 +49,7 @@ class Start:
     def load_text(self, window: int, vocabulary: Tokenizer | int, fit_vocab: bool = False) -> tokens.Corpus:
         with self.dist.main_first():
             data = tokens.prepare(self.source, self.out, vocabulary, fit_vocab)
-        tokens.check_size(data, window)
+        data.set_window(window)
         return data
 
     def run(self, model: DeepSeekFlashMini | BlockNetwork, data: tokens.Corpus, cfg: TrainConfig) -> Run:

@@ -1,0 +1,53 @@
+"""Chat templates: the Jinja programs that lay a conversation out as text."""
+
+import json
+from datetime import datetime
+from functools import cache
+from typing import NoReturn
+
+from jinja2 import Template, meta  # Jinja comes with torch
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from config import UserError, require
+
+Messages = list[dict[str, str]]  # each with a "role" and a "content"
+
+# Our models end each turn with their end-of-text token, so a fine-tune needs no new token and stops by itself.
+# A message that spells that token gets a zero-width space inside it, which the tokenizer takes out again
+# once it has found the real ones. So a message cannot forge a turn, here or in another runtime.
+ESCAPED_END = "<|\u200bendoftext|>"
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role not in ['system', 'user', 'assistant'] or message.content is not string %}"
+    "{{ raise_exception('a message needs text as its content, and the role system, user or assistant') }}{% endif %}"
+    "{{ message.role + '\\n' + message.content | replace(eos_token, '" + ESCAPED_END + "') + eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
+)
+
+
+def refuse(message: str) -> NoReturn:
+    raise UserError(message)
+
+
+@cache
+def compiled(source: str) -> tuple[Template, set[str]]:
+    """The template, and the names that it reads. It is a stranger's program, which a sandbox keeps from Python."""
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    helpers = {"raise_exception": refuse, "strftime_now": lambda layout: datetime.now().strftime(layout)}
+    return sandbox.from_string(source, helpers), meta.find_undeclared_variables(sandbox.parse(source))
+
+
+def render(source: str, messages: Messages, special_tokens: dict[str, str], **options: object) -> str:
+    """By default the text ends with the opening of the assistant's turn."""
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+    try:
+        template, names = compiled(source)
+        text = template.render(special_tokens | defaults | options, messages=messages)
+    except Exception as error:
+        raise UserError(f"the model's chat template failed: {error}") from None
+    unused = sorted(options.keys() - names - {"add_generation_prompt"})
+    require(not unused, f"the model's chat template has no option {', '.join(unused)}; leave it out")
+    return text
