@@ -44,7 +44,7 @@ from training.fast_loss import masked_mean
 from training.own_text import TOPICS, Texts, collect, write_freely
 from training.run import Report
 from training.start import Start, require_same
-from zoo.llama import Llama
+from zoo.llama import LanguageModel
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
 
@@ -132,7 +132,7 @@ def write_own_text(
     collect(write, tokenizer, n_tokens, path)
 
 
-def load_text(start: Start, model: DeepSeekFlashMini | Llama, tokenizer: Tokenizer, window: int, reach: int) -> Corpus:
+def load_text(start: Start, model: LanguageModel, tokenizer: Tokenizer, window: int, reach: int) -> Corpus:
     """--data, or else a file of the model's writing, named after all that it depends on so that it is written once."""
     if not start.source.data:
         options, seed = start.flags.build(DistillConfig), start.flags.build(TrainConfig).seed

@@ -215,7 +215,7 @@ class Generator:
         """`options` are the other fields of `LoadConfig`, and `job`."""
         job, cfg = options.pop("job", None), LoadConfig(**options)
         device = pick_device(cfg.device)
-        model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer)
+        model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer, resident=not cfg.quantize)
         generator = cls(model, tokenizer, device, None, cfg.attn, cfg.engine, cfg.quantize, job)
         generator.checkpoint = checkpoint
         return generator

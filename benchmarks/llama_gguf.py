@@ -1,4 +1,4 @@
-"""A Llama model as a GGUF file, so that llama.cpp can race on the same weights. It is given token ids."""
+"""A Llama model as a GGUF file, so that llama.cpp can race on the same weights."""
 
 import json
 from pathlib import Path
@@ -45,8 +45,12 @@ def write_f16(model: Llama, tokenizer: Tokenizer, out: Path) -> Path:
         "rope_dimension_count": cfg.head_dim,
         "rope_freq_base": cfg.rope["rope_theta"],
         "tokenizer_model": "gpt2",
-        "tokenizer_pre": "gpt-2",
+        "tokenizer_pre": "smollm",
         "token_list": [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in range(cfg.vocab_size)],
+        "token_types": [
+            gguf.TokenType.CONTROL if i in tokenizer.added else gguf.TokenType.NORMAL for i in range(cfg.vocab_size)
+        ],
+        "add_bos_token": False,
         "token_merges": [" ".join(pair) for pair in merges],
         "eos_token_id": tokenizer.eos_id,
     }

@@ -14,7 +14,7 @@ from dataio import checkpoint
 from model import DeepSeekFlashMini
 from zoo.blocks import BlockNetwork, Target
 from zoo.dflash import DFlash
-from zoo.llama import Llama
+from zoo.llama import LanguageModel
 from zoo.lora_inject import LoRAInject
 
 BUNDLED = checkpoint.BUNDLED.with_name("dflash.pt")
@@ -29,7 +29,7 @@ def split_name(name: str) -> tuple[str, str]:
     return str(BUNDLED) if path == "dflash" and not Path(path).exists() else path, baseline
 
 
-def fingerprint(model: DeepSeekFlashMini | Llama) -> str:
+def fingerprint(model: LanguageModel) -> str:
     """Of about a thousand numbers from each of the trunk's weights, which is quick at any size.
 
     It outlasts moving or exporting the model and fitting its MTP head, but not training its trunk.
@@ -43,9 +43,7 @@ def fingerprint(model: DeepSeekFlashMini | Llama) -> str:
     return digest.hexdigest()
 
 
-def new_network(
-    cfg: DrafterConfig, target: DeepSeekFlashMini | Llama, taps: tuple[int, ...] = (), seed: int = 0
-) -> BlockNetwork:
+def new_network(cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = (), seed: int = 0) -> BlockNetwork:
     """Untrained, on the target's device. The caller's random numbers are left as they were."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -65,9 +63,7 @@ def pack(network: BlockNetwork, target_name: str, trained_on: str) -> checkpoint
     }
 
 
-def unpack(
-    contents: checkpoint.Checkpoint, source: object, target: DeepSeekFlashMini | Llama, baseline: str = ""
-) -> BlockNetwork:
+def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageModel, baseline: str = "") -> BlockNetwork:
     trained_for = contents["target"]
     require(
         target is not None and contents["fingerprint"] == fingerprint(target),

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from config import UserError, require
+from config import ModelConfig, UserError, require
 from console import need, progress_bar
 from dataio import checkpoint
 from dataio.hub_tokenizer import HubTokenizer
 from devices import empty_weights, memory_bytes
 from zoo import deepseek_hf
-from zoo.llama import MODEL_TYPES, Llama, LlamaConfig
+from zoo.llama import MODEL_TYPES, LanguageModel, Llama, LlamaConfig
 
 
 class Repository:
@@ -78,44 +78,49 @@ def load_tokenizer(repository: Repository) -> HubTokenizer:
     return HubTokenizer(json.dumps(repository.json("tokenizer.json")), options, configs, repository.name)
 
 
-def copied(safetensors: Any, path: Path, name: str) -> Tensor:
-    """From a mapping of its own, which goes with it. A shared one would keep all that was read in memory twice."""
-    with safetensors.safe_open(path, "pt") as file:
-        stored = file.get_tensor(name)
-        return empty_weights(stored.shape, stored.dtype).copy_(stored)
+def read_tensor(path: Path, name: str) -> Tensor:
+    """From a mapping of its own, which goes with it. A shared one would keep all that was ever read in memory."""
+    with need("safetensors", "hub", "reading safetensors").safe_open(path, "pt") as file:
+        return file.get_tensor(name)
 
 
-def load_weights(repository: Repository) -> dict[str, Tensor]:
-    """In the type they were stored in. With memory to spare they are copied into faster pages, else mapped."""
+def load_weights(repository: Repository, resident: bool = True) -> tuple[dict[str, Tensor], dict[str, Path]]:
+    """The weights, in the type they were stored in, and the file of each.
+
+    With memory to spare they are copied into faster pages, and otherwise mapped. Unless they are to
+    be `resident`, they are mapped and left unread, and so take no memory.
+    """
     safetensors = need("safetensors", "hub", "reading safetensors")
     index = repository.json("model.safetensors.index.json", required=False)
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
     require(all(Path(shard).name == shard for shard in shards), f"{repository.name} lists shards outside its folder")
     paths = [Path(str(repository.find(shard))) for shard in shards]
-    weights = {}
+    weights, files = {}, {}
     total = sum(path.stat().st_size for path in paths)
     roomy = sys.platform == "linux" and 4 * total < memory_bytes()  # an engine may make copies of its own
-    with progress_bar(
-        desc=f"loading {repository.name}", total=total, unit="B", unit_scale=True, disable=total < 1e8
-    ) as bar:
+    quick = total < 1e8 or not resident
+    with progress_bar(desc=f"loading {repository.name}", total=total, unit="B", unit_scale=True, disable=quick) as bar:
         for path in paths:
             try:
                 with safetensors.safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
-                        weights[name] = weight = copied(safetensors, path, name) if roomy else file.get_tensor(name)
-                        weight.flatten()[::1024].clone()  # touch each page now, so that the first token need not
+                        weights[name], files[name] = (weight := file.get_tensor(name)), path
+                        if resident and roomy:
+                            weights[name] = empty_weights(weight.shape, weight.dtype).copy_(read_tensor(path, name))
+                        elif resident:
+                            weight.flatten()[::1024].clone()  # touch each page now, so that the first token need not
                         bar.update(weight.nbytes)
             except safetensors.SafetensorError:
                 raise UserError(f"{path} is cut short or damaged; download it again") from None
-    return weights
+    return weights, files
 
 
-def load(name: str) -> tuple[Any, HubTokenizer, dict[str, Any]]:
+def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer, checkpoint.Checkpoint]:
     repository = Repository(name)
     hf = repository.json("config.json")
     kind, kinds = hf.get("model_type"), (*MODEL_TYPES, "deepseek_v3")
     require(kind in kinds, f"{name} has the architecture {kind!r}, which is not supported; use {', '.join(kinds)}")
-    cfg: Any
+    cfg: ModelConfig | LlamaConfig
     try:
         if kind == "deepseek_v3":
             cfg = deepseek_hf.config_from_hf(hf)
@@ -135,7 +140,7 @@ def load(name: str) -> tuple[Any, HubTokenizer, dict[str, Any]]:
         f"{name} needs {size / 1e9:.1f} GB of memory and there is {memory / 1e9:.1f} GB; use a smaller model",
     )
 
-    tokenizer, weights = load_tokenizer(repository), load_weights(repository)
+    tokenizer, (weights, files) = load_tokenizer(repository), load_weights(repository, resident)
     if kind != "deepseek_v3" and "lm_head.weight" in weights:  # some tied models store it all the same
         shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
     for key in sorted(shapes.keys() | {key for key in weights if not key.endswith("rotary_emb.inv_freq")}):
@@ -145,8 +150,8 @@ def load(name: str) -> tuple[Any, HubTokenizer, dict[str, Any]]:
 
     model = (
         checkpoint.build_model(cfg, deepseek_hf.from_hf(weights, cfg), name)
-        if kind == "deepseek_v3"
-        else Llama(cfg, weights)
+        if isinstance(cfg, ModelConfig)
+        else Llama(cfg, weights, None if resident else lambda key: read_tensor(files[key], key))
     )
     about = {"prompt": "Once upon a time", "trained_on": "the data in its model card"} | hf.get("flashmini", {})
     return model, tokenizer, {"config": hf, "model": weights, "tokenizer": tokenizer.to_json(), **about}

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from config import require
 from dataio import checkpoint, drafter_file, hub
 from dataio.bpe import Tokenizer
+from zoo.blocks import BlockNetwork
+from zoo.llama import LanguageModel
 
 TRAINED = "checkpoints/best.pt"
 
@@ -32,11 +33,16 @@ def open_tokenizer(name: object) -> Tokenizer:
     return checkpoint.tokenizer_in(checkpoint.read(file), file)
 
 
-def open_model(name: object, tokenizer_path: object = None) -> tuple[Any, Tokenizer, checkpoint.Checkpoint]:
-    """On the CPU. A tokenizer that is named must agree with the model's own."""
+def open_model(
+    name: object, tokenizer_path: object = None, resident: bool = True
+) -> tuple[LanguageModel, Tokenizer, checkpoint.Checkpoint]:
+    """On the CPU. A tokenizer that is named must agree with the model's own.
+
+    Weights that an engine is about to round need not be `resident` in memory.
+    """
     tokenizer: Tokenizer
     if is_hugging_face(name):
-        model, tokenizer, contents = hub.load(str(name))
+        model, tokenizer, contents = hub.load(str(name), resident)
     else:
         contents = checkpoint.read(name)
         model, tokenizer = checkpoint.unpack(contents, name)
@@ -51,7 +57,9 @@ def open_model(name: object, tokenizer_path: object = None) -> tuple[Any, Tokeni
     return model, tokenizer, contents
 
 
-def open_draft_model(name: str, target_tokenizer: Tokenizer, target: Any = None) -> Any:
+def open_draft_model(
+    name: str, target_tokenizer: Tokenizer, target: LanguageModel | None = None
+) -> LanguageModel | BlockNetwork:
     """A smaller model, or a block drafter's network on top of `target`."""
     mismatch = f"--draft {name} has another vocabulary than the model; use one with the same tokenizer"
     path, baseline = drafter_file.split_name(name)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from config import ModelConfig
-from model import MLA, Cache, DeepSeekFlashMini
-from zoo.llama import Llama, LlamaConfig
+from model import MLA, Cache
+from zoo.llama import LanguageModel as LanguageModel
+from zoo.llama import LlamaConfig
 
-LanguageModel = DeepSeekFlashMini | Llama
 Shape = ModelConfig | LlamaConfig
 States = Tensor | np.ndarray  # hidden states, in whichever kind of array the engine computes with
 

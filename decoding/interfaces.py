@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class UserDrafter(Drafter):
 
     cost = 0.0
 
-    def __init__(self, drafter: Any) -> None:
+    def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
         for name in ("cost", "round_cost", "longest", "taps"):
             if hasattr(drafter, name):

@@ -92,7 +92,7 @@ class TargetDistributions(Sequence[Distribution]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, j: Any) -> Any:
+    def __getitem__(self, j: Any) -> Any:  # an index or a slice
         if isinstance(j, slice):
             return [self[i] for i in range(len(self))[j]]
         if self.rows[j] is None:

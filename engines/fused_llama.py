@@ -87,8 +87,13 @@ def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_we
 class FusedLlama(Fused):
     def __init__(self, model: Llama, int8: bool = False) -> None:
         self.model, self.cfg, stored = model, model.cfg, as_int8 if int8 else as_weights
-        self.layers = [Held(gather_layer(w, stored)) for w in model.layers]
-        self.norm, self.head_weights = as_floats(model.final_norm), stored(model.head)
+        layers, head = iter(model.layers), model.head
+        if int8 and (read := model.read):  # a layer at a time, so that the 16-bit weights never fill the memory
+            names = model.cfg.layer_shapes()
+            layers = ({name: read(f"model.layers.{i}.{name}") for name in names} for i in range(model.cfg.n_layers))
+            head = read("model.embed_tokens.weight" if model.head is model.embed else "lm_head.weight")
+        self.head_weights, head = stored(head), torch.empty(0)
+        self.layers, self.norm = [Held(gather_layer(w, stored)) for w in layers], as_floats(model.final_norm)
         self.warm_up()
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:

@@ -13,8 +13,7 @@ from dataio.bpe import Tokenizer
 from dataio.saving import append_line, recover_lines
 from decoding.probabilities import filtered
 from decoding.randomness import Randomness
-from model import DeepSeekFlashMini
-from zoo.llama import Llama
+from zoo.llama import LanguageModel
 
 # For a model that cannot write from nothing, when --prompts gives it none.
 TOPICS = (
@@ -41,9 +40,7 @@ def collect(write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: 
 
 
 @torch.inference_mode()
-def write_freely(
-    model: DeepSeekFlashMini | Llama, tokenizer: Tokenizer, n_tokens: int, rng: Randomness, limit: int
-) -> Texts:
+def write_freely(model: LanguageModel, tokenizer: Tokenizer, n_tokens: int, rng: Randomness, limit: int) -> Texts:
     """Texts that need no prompt are all as long as each other at every step, so many can be written at once."""
     count = max(1, min(-(-n_tokens // limit), 128, 2**31 // model.new_cache(limit).rows.nbytes))
     cache, cfg, bos = model.new_cache(limit, count), SampleConfig(), tokenizer.encode("", bos=True)

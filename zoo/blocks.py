@@ -12,7 +12,6 @@ The shape alphabet is model.py's, with n blocks of k slots.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,19 +19,20 @@ from torch import Tensor, nn
 
 from config import DrafterConfig
 from model import Cache, DeepSeekFlashMini
+from zoo.llama import LanguageModel
 
 
 @dataclass
 class Target:
     """The frozen model. Held in this, it is no part of a drafter's parameters or of its file."""
 
-    model: Any
+    model: LanguageModel
     embedding: Tensor
     head: Tensor
     final_norm: Tensor
 
     @classmethod
-    def of(cls, model: Any) -> "Target":
+    def of(cls, model: LanguageModel) -> "Target":
         if isinstance(model, DeepSeekFlashMini):
             return cls(model, *(part.weight.detach() for part in (model.embed, model.head, model.norm)))
         return cls(model, model.embed, model.head, model.final_norm)
@@ -55,7 +55,7 @@ class BlockNetwork(nn.Module):
     n_layers: int
     weights_per_layer: int
 
-    def __init__(self, cfg: DrafterConfig, target: Any, taps: tuple[int, ...]) -> None:
+    def __init__(self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...]) -> None:
         super().__init__()
         self.cfg, self.target, self.taps = cfg, Target.of(target), taps
         self.injected = True  # False hides the context, as a baseline

@@ -8,8 +8,6 @@ One thing is added to the paper's design, as minutes of training cannot spare it
 from the newest row of context, which attention would be slow to learn to fetch.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +15,7 @@ from torch import Tensor, nn
 from config import DrafterConfig, ModelConfig
 from model import Block, Linear, RMSNorm, rope_frequencies
 from zoo.blocks import BlockNetwork
+from zoo.llama import LanguageModel
 
 N_TAPS = 4
 EPS = 1e-6
@@ -51,14 +50,15 @@ class TokenBias(nn.Module):
 
 
 class DFlash(BlockNetwork):
-    def __init__(self, cfg: DrafterConfig, target: Any, taps: tuple[int, ...] = ()) -> None:
+    def __init__(self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = ()) -> None:
         super().__init__(cfg, target, taps or spread_taps(target.cfg.n_layers))
         dim = target.cfg.dim
         shape = ModelConfig(dim=dim, n_heads=max(2, dim // 48), q_rank=0, kv_rank=min(dim, 256), dense_dim=2 * dim)
         self.n_layers, self.weights_per_layer = cfg.draft_layers, 11 * dim * dim
         self.fuse, self.context_norm = Linear(len(self.taps) * dim, dim), RMSNorm(dim, EPS)
         self.from_token, self.from_newest = Linear(dim, dim), Linear(shape.kv_rank, dim)
-        self.blocks: Any = nn.ModuleList(Block(shape, dense=True) for _ in range(cfg.draft_layers))
+        self.layers = [Block(shape, dense=True) for _ in range(cfg.draft_layers)]
+        self.blocks = nn.ModuleList(self.layers)  # the same, under the name that files know them by
         self.bias = TokenBias(dim) if cfg.token_bias else None
         self.norm = RMSNorm(dim, EPS)
         self.norm.weight.data.copy_(self.target.final_norm)  # the scale that the head expects
@@ -67,13 +67,13 @@ class DFlash(BlockNetwork):
     def remember(self, states: Tensor, rope: Tensor) -> list[Tensor]:
         # Later layers' states are many times larger, and would drown out the others.
         context = self.context_norm(self.fuse(rms_normed(states).flatten(2)))
-        return [block.attn.cache_rows(context, rope) for block in self.blocks]
+        return [block.attn.cache_rows(context, rope) for block in self.layers]
 
     def read(self, x: Tensor, rope: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
         # A slot that sees no context gets row -1, which is still blank.
         newest = rows[0][:, mask[:, : -x.shape[1]].sum(1) - 1, : self.from_newest.in_features]
         x = self.from_token(rms_normed(x)) + self.from_newest(newest)
-        for block, block_rows in zip(self.blocks, rows, strict=True):
+        for block, block_rows in zip(self.layers, rows, strict=True):
             x = block(x, rope, mask, block_rows)
         return x
 
@@ -81,7 +81,7 @@ class DFlash(BlockNetwork):
         return self.norm(slots + self.bias(slots, self.target.embed(previous)) if self.bias else slots)
 
     def for_decoding(self) -> BlockNetwork:
-        for block in self.blocks:
+        for block in self.layers:
             block.attn.absorb = True
         for matrix in self.bias.parameters() if self.bias else ():  # one row multiplies faster by this layout
             matrix.data = matrix.data.T.contiguous().T

@@ -5,6 +5,7 @@ heads, one dense MLP in each layer, and no MTP head. Weights keep their Hugging 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import require
-from model import Cache, rope_frequencies, rope_table
+from model import Cache, DeepSeekFlashMini, rope_frequencies, rope_table
 from zoo.options import require_supported, rope_options
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
@@ -115,8 +116,11 @@ def rotate_halves(x: Tensor, rope: Tensor) -> Tensor:
 
 
 class Llama:
-    def __init__(self, cfg: LlamaConfig, weights: dict[str, Tensor]) -> None:
-        self.cfg, self.weights = cfg, weights
+    def __init__(
+        self, cfg: LlamaConfig, weights: dict[str, Tensor], read: Callable[[str], Tensor] | None = None
+    ) -> None:
+        """`read` gives a weight straight from its file, for an engine that keeps only a rounded copy."""
+        self.cfg, self.weights, self.read = cfg, weights, read
         self.embed, self.final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
         self.head = weights.get("lm_head.weight", self.embed)
         self.layers = [
@@ -126,7 +130,7 @@ class Llama:
         self.rope = torch.empty(0)
 
     def to(self, device: torch.device) -> "Llama":
-        return Llama(self.cfg, {name: weight.to(device) for name, weight in self.weights.items()})
+        return Llama(self.cfg, {name: weight.to(device) for name, weight in self.weights.items()}, self.read)
 
     def new_cache(self, capacity: int, batch: int = 1) -> Cache:
         """Like the rotary table, it is sized to the request and not to the whole context."""
@@ -145,6 +149,7 @@ class Llama:
         rope, mask, rows = cache.place(x, self.rope)
         tapped = {0: x}
         for done, (w, layer_rows) in enumerate(zip(self.layers, rows, strict=True), start=1):
+            assert layer_rows is not None
             x = self.layer(x, w, rope, mask, layer_rows)
             if done in taps:
                 tapped[done] = x
@@ -154,7 +159,7 @@ class Llama:
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         return hidden, linear(hidden[:, 0 if n_logits is None else hidden.shape[1] - n_logits :], self.head)
 
-    def layer(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Any) -> Tensor:
+    def layer(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
         x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, rope, mask, rows)
         y = self.norm(x, w["post_attention_layernorm.weight"])
         y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
@@ -176,3 +181,6 @@ class Llama:
         queries = rotate_halves(self.heads("q", x, w), rope)
         heads = F.scaled_dot_product_attention(queries, rows[0], rows[1], mask, is_causal=mask is None, enable_gqa=True)
         return project("o", heads.transpose(1, 2).flatten(2), w)
+
+
+LanguageModel = DeepSeekFlashMini | Llama  # either architecture

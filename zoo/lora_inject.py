@@ -9,7 +9,6 @@ the context goes through the adapted key and value matrices, as the block does.
 """
 
 from copy import deepcopy
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from config import DrafterConfig
 from model import Block, DeepSeekFlashMini, draw_weights, rope_frequencies
 from zoo.blocks import BlockNetwork
-from zoo.llama import Layer, Llama, linear
+from zoo.llama import LanguageModel, Layer, Llama, linear
 
 
 class Adapter(nn.Module):
@@ -77,7 +76,7 @@ class AdaptedLlamaLayer:
 
 
 class LoRAInject(BlockNetwork):
-    def __init__(self, cfg: DrafterConfig, target: Any, taps: tuple[int, ...] = ()) -> None:
+    def __init__(self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = ()) -> None:
         super().__init__(cfg, target, taps or tuple(range(target.cfg.n_layers)))
         self.n_layers, self.weights_per_layer = target.cfg.n_layers, target.cfg.active_weights_per_layer
         self.layers: list[AdaptedBlock | AdaptedLlamaLayer]
