@@ -34,7 +34,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large tensors back to the system, and a training step would fault them all in again."""
+    """glibc gives large tensors back to the system, and the next step would fault them all in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its largest

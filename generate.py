@@ -248,7 +248,7 @@ class Generator:
             note("warning: --verify topp is lossy; its output does not follow the model's distribution")
         # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
         rng = (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
-        rule, pace = RULES[verify], choose_pace(spec.draft_length, self.runner, drafter)
+        rule, pace = RULES[verify], choose_pace(spec.draft_length, self.runner, drafter, not cfg.temperature)
         watchers: list[Callable[[Round], None]] = [completion.count]
         if trace:
             watchers.append(printer := Trace(self.tokenizer, verify, completion.rounds))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from decoding.engine import States, as_batch, as_engine
@@ -43,11 +44,18 @@ class NgramDrafter(Drafter):
 class ModelDrafter(Drafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
+    MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which another does not pay
+
     def __init__(self, model: Model, capacity: int) -> None:
         self.model, self.context = as_engine(model), min(capacity, model.cfg.max_seq_len)
         self.model.prepare(self.context, speculative=True)
         self.cache, self.cost = self.model.new_cache(self.context), self.model.cost(1)
         self.verified = 0  # tokens that the target has read and kept
+        self.min_confidence = 0.0
+
+    def stop_when_unsure(self) -> bool:
+        self.min_confidence = self.MIN_CONFIDENCE
+        return True
 
     def observe(self, hidden: States) -> None:
         """Only the count matters: rows beyond it were made from drafts that were rejected."""
@@ -55,9 +63,13 @@ class ModelDrafter(Drafter):
         self.cache.length = min(self.cache.length, self.verified)
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        while len(history) <= self.context:  # past its own context it has nothing to offer
-            _, logits = self.model.step(history.tokens[self.cache.length :], self.cache, 1, top=history.top)
-            q = probabilities(logits[0], history)
+        """Stopping early is exact, as it depends only on drafts that are all handed over to be verified."""
+        confidence, top = 1.0, None if self.min_confidence else history.top
+        while len(history) <= self.context and confidence >= self.min_confidence:
+            (logits,) = self.model.step(history.tokens[self.cache.length :], self.cache, 1, top=top).logits
+            q = probabilities(logits, history)
+            if self.min_confidence and isinstance(logits, np.ndarray):
+                confidence /= np.exp(logits - logits.max()).sum()  # times the softmax of its best token
             yield rng.choose(q, len(history)), q
 
 

@@ -37,6 +37,10 @@ class Drafter(Protocol):
         The loop appends a draft to `history` before it asks for the next, and may stop asking.
         """
 
+    def stop_when_unsure(self) -> bool:
+        """Asks it to end each round by its own confidence, under greedy decoding. Returns whether it will."""
+        return False
+
 
 class UserDrafter(Drafter):
     """Wraps a drafter of your own, which then needs only the two methods.
@@ -48,7 +52,7 @@ class UserDrafter(Drafter):
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
-        for name in ("cost", "round_cost", "longest", "taps"):
+        for name in ("cost", "round_cost", "longest", "taps", "stop_when_unsure"):
             if hasattr(drafter, name):
                 setattr(self, name, getattr(drafter, name))
 

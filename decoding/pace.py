@@ -11,7 +11,7 @@ from decoding.engine import as_engine, torch_cost
 from decoding.interfaces import Drafter, Model, Round, UserDrafter
 from zoo.blocks import BlockNetwork
 
-LONGEST = 8
+LONGEST, LONGEST_IF_SURE = 8, 16
 PER_ROUND = 30  # microseconds of Python in a round with drafts, beside its steps
 
 
@@ -83,9 +83,19 @@ class AutoPace:
         self.length = self.best_length((self.accepted + prior) / (self.judged + self.prior_weight))
 
 
-def choose_pace(length: str | int | None, target: Model, drafter: Drafter) -> AutoPace | FixedPace:
+class ConfidencePace(AutoPace):
+    """For a drafter that ends a round by itself. So long as drafting pays at all, it may go on as far as it is sure."""
+
+    def next_length(self) -> int:
+        return len(self.costs) - 1 if self.length else super().next_length()
+
+
+def choose_pace(length: str | int | None, target: Model, drafter: Drafter, greedy: bool = False) -> AutoPace | FixedPace:
     drafter = UserDrafter(drafter)
     if length is None or length == "auto":
+        # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.
+        if greedy and drafter.stop_when_unsure():
+            return ConfidencePace(target, drafter.cost, drafter.round_cost, LONGEST_IF_SURE)
         return AutoPace(target, drafter.cost, drafter.round_cost, drafter.longest or LONGEST)
     require(
         int(length) <= (drafter.longest or int(length)),

@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 
 from config import UserError
 from decoding.engine import States, Step, TopK
+from devices import keep_freed_memory
 from engines.fused import Fused
 from engines.int8 import as_int8
 from engines.jit import Held, entry_point, kernel
-from engines.kernels import add, as_floats, as_weights, attend, columns, gated, linear, paste, rms_norm, rotate
+from engines.kernels import add, as_floats, as_weights, attend, columns, embed, gated, linear, paste, rms_norm, rotate
 from engines.threads import task, wake_workers
 from model import Cache
 from zoo.llama import Llama
@@ -50,6 +52,12 @@ def attention(part: int, parts: int, q: Array, k: Array, v: Array, rows: Array, 
         mixed = np.empty_like(queries)
         attend(queries, keys, values, mixed, start, heads, 1 / np.sqrt(size))
         paste(out, group * heads * size, mixed.reshape(s, heads * size), 0, heads * size)
+
+
+@entry_point
+def embed_step(table: Array, tokens: Array, x: Array) -> None:
+    """Not left to torch, whose threads would go on spinning on the cores that the step needs."""
+    paste(x, 0, embed(table, tokens), 0, x.shape[1])
 
 
 @entry_point
@@ -86,13 +94,14 @@ def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_we
 
 class FusedLlama(Fused):
     def __init__(self, model: Llama, int8: bool = False) -> None:
+        keep_freed_memory()
         self.model, self.cfg, stored = model, model.cfg, as_int8 if int8 else as_weights
         layers, head = iter(model.layers), model.head
         if int8 and (read := model.read):  # a layer at a time, so that the 16-bit weights never fill the memory
             names = model.cfg.layer_shapes()
             layers = ({name: read(f"model.layers.{i}.{name}") for name in names} for i in range(model.cfg.n_layers))
             head = read("model.embed_tokens.weight" if model.head is model.embed else "lm_head.weight")
-        self.head_weights, head = stored(head), torch.empty(0)
+        self.table, self.head_weights = as_weights(model.embed), stored(head)
         self.layers, self.norm = [Held(gather_layer(w, stored)) for w in layers], as_floats(model.final_norm)
         self.warm_up()
 
@@ -102,15 +111,15 @@ class FusedLlama(Fused):
     def step(
         self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
     ) -> Step:
-        x = as_floats(self.model.embed[tokens])
+        x, rope, layer_rows = np.empty((len(tokens), self.cfg.dim), f32), self.model.rope.numpy(), cache.rows.numpy()
+        embed_step(self.table, np.array(tokens, np.int64), x)
         tapped = {tap: x.copy() for tap in self.checked(taps)}
         for first in range(0, len(x), CHUNK):
             chunk = x[first : first + CHUNK]
             start = cache.claim(len(chunk))
-            rope = self.model.rope[start : cache.length].numpy()
-            for done, (w, rows) in enumerate(zip(self.layers, cache.rows.numpy(), strict=True), start=1):
+            for done, (w, rows) in enumerate(zip(self.layers, layer_rows, strict=True), start=1):
                 wake_workers()
-                layer_step(chunk, w, self.cfg.norm_eps, rope, rows, start)
+                layer_step(chunk, w, self.cfg.norm_eps, rope[start:], rows, start)
                 if done in tapped:
                     tapped[done][first : first + CHUNK] = chunk
         final_norm(x, self.norm, self.cfg.norm_eps)

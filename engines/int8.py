@@ -4,6 +4,10 @@ Weights and activations are both rounded in groups of GROUP numbers that share a
 group is in whole numbers. A CPU does four times as many of those at once as of floats, which makes a verify block
 about as cheap as one token. Each token is rounded by itself, so a block gives exactly what plain steps give.
 
+A few activations are a hundred times the others, and would leave the rest of their group no precision. So each
+group is first multiplied by a Hadamard matrix H, which spreads an outlier evenly over it. The weights are multiplied
+by H / GROUP, and as H Hᵀ = GROUP · I, the product stays the same.
+
 A matrix is kept in panels of LANES rows, interleaved so that one vector holds four weights of each row. Every
 lane then gathers the sum for one row, and nothing is left to add across lanes. A panel is one row of the array:
 
@@ -17,14 +21,15 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 
 from devices import empty_weights
-from engines.integer_simd import GROUP, dot, load_group
+from engines.integer_simd import GROUP, dot, load_group, round_group
 from engines.jit import inlined, kernel
 from engines.simd import LANES, LINE, fma, load, load_bfloat16, load_float, prefetch, splat, store, times
 from engines.threads import task
 
 SCALES_AT = 4  # bytes into a panel
-AHEAD = 4096  # bytes of weights that are asked for before they are needed
-BATCH = 48  # tokens that meet the weights together; their bytes must stay in the second-level cache
+AHEAD = 6144  # bytes of weights that are asked for before they are needed
+BATCH = 32  # tokens that meet the weights together; their bytes must stay in the second-level cache
+HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP)] for i in range(GROUP)])
 
 
 def as_int8(tensor: torch.Tensor) -> Array:
@@ -37,6 +42,7 @@ def as_int8(tensor: torch.Tensor) -> Array:
     for index in np.ndindex(*stack):
         for part, packed in zip(tensor.detach()[index].split(8 * LANES), out[index].split(8), strict=True):  # in cache
             part = F.pad(part.float(), (0, -columns % GROUP, 0, -len(part) % LANES)).view(-1, LANES, groups, GROUP)
+            part = part @ (HADAMARD / GROUP)
             scales = (part.abs().amax(3, keepdim=True) / 127).clamp_min(1e-30).bfloat16()
             whole = (part / scales).round_().clamp_(-127, 127).to(torch.int8)
             packed[:, SCALES_AT:][:, : 2 * groups * LANES] = scales[..., 0].mT.reshape(len(part), -1).view(torch.int8)
@@ -53,22 +59,14 @@ def count_rows(w: Array) -> int:
 def quantize(x: Array) -> tuple[Array, Array, Array]:
     """The whole numbers [groups, tokens * GROUP] of x, and each group's scale and sum, [groups, tokens]."""
     tokens, groups = len(x), (x.shape[1] + GROUP - 1) // GROUP
-    whole = np.empty((groups, tokens * GROUP), np.int8)
+    whole, padded = np.empty((groups, tokens * GROUP), np.int8), np.zeros((1, groups * GROUP), f32)
     scales, totals = np.empty((groups, tokens), f32), np.empty((groups, tokens), np.int32)
     for token in range(tokens):
+        for k in range(x.shape[1]):
+            padded[0, k] = x[token, k]
         for group in range(groups):
-            values, rounded = x[token, group * GROUP : (group + 1) * GROUP], whole[group, token * GROUP :]
-            top, total = np.int32(0), np.int32(0)
-            for k in range(len(values)):  # magnitudes order as their bits do, and this way a NaN is the largest
-                top = max(top, np.int32(f32(values[k]).view(np.int32) & 0x7FFFFFFF))
-            scale = np.int32(top).view(f32) / f32(127) + f32(1e-30)
-            inverse = f32(1) / scale
-            for k in range(len(values)):
-                number = np.int32(np.rint(values[k] * inverse))
-                rounded[k], total = number, np.int32(total + number)
-            for k in range(len(values), GROUP):
-                rounded[k] = 0
-            scales[group, token], totals[group, token] = scale, total
+            at = (group * tokens + token) * GROUP
+            scales[group, token], totals[group, token] = round_group(padded, 0, group * GROUP, whole, at)
     return whole, scales, totals
 
 
@@ -77,8 +75,10 @@ def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: A
     """One part of the panels. A group of weights stays in registers while every token meets it."""
     (groups, tokens), sums = scales.shape, np.empty((BATCH, LANES), f32)
     weights_at = w.shape[1] - groups * GROUP * LANES
-    for first in range(0, tokens, BATCH):
-        count = min(BATCH, tokens - first)
+    batches = (tokens + BATCH - 1) // BATCH
+    for batch in range(batches):
+        first = tokens * batch // batches
+        count = tokens * (batch + 1) // batches - first
         for panel in range(len(w) * part // parts, len(w) * (part + 1) // parts):
             for i in range(count):
                 store(sums, i, 0, splat(f32(0)))

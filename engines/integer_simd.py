@@ -10,15 +10,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from engines.simd import FEATURES, FLOATS, INT, LANES, address, shuffle, vector
+from engines.simd import FEATURES, FLOAT, FLOATS, INT, LANES, address, call, everywhere, shuffle, vector, widened
 
 GROUP = 64  # weights of a row, or activations of a token, that share a scale
 BYTES, SHORTS, INTS = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (8, 16, 32))
-
-
-def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 def vnni(builder: Any, sums: Any, w: Any, x: Any) -> Any:
@@ -98,16 +93,37 @@ def dot(typing: Any, matrix: Any, row: Any, column: Any, total: Any, group: Any)
     """The products of each row in `group` with the GROUP bytes at matrix[row, column], which add up to `total`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def everywhere(number: Any) -> Any:
-            first = builder.insert_element(INTS(None), number, INT(0))
-            return shuffle(builder, first, first, [0] * LANES)
-
         fours = builder.bitcast(address(context, builder, signature, args), INT.as_pointer())
         offset = builder.mul(args[3], INT(-128 if multiply_add is vnni else 0))
-        sums = [everywhere(offset), INTS(None)]  # two of them, as each step must wait for the one before it
+        sums = [everywhere(builder, offset), INTS(None)]  # two of them, as each step must wait for the one before it
         for i, w in enumerate(cgutils.unpack_tuple(builder, args[4])):
-            x = builder.bitcast(everywhere(builder.load(builder.gep(fours, [INT(i)]), align=1)), BYTES)
-            sums[i % 2] = multiply_add(builder, sums[i % 2], w, x)
+            x = everywhere(builder, builder.load(builder.gep(fours, [INT(i)]), align=1))
+            sums[i % 2] = multiply_add(builder, sums[i % 2], w, builder.bitcast(x, BYTES))
         return builder.sitofp(builder.add(*sums), FLOATS)
 
     return vector(matrix, row, column, types.int32, group), emit
+
+
+@intrinsic
+def round_group(typing: Any, floats: Any, row: Any, column: Any, whole: Any, at: Any) -> Any:
+    """Transform and round the group at floats[row, column] into whole.flat[at]. Returns its scale and its sum."""
+    result = types.Tuple((types.float32, types.int32))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        as_floats, as_ints, as_bytes = (ir.VectorType(kind, GROUP) for kind in (FLOAT, INT, ir.IntType(8)))
+        x = widened(builder, address(context, builder, signature, args), types.float32, GROUP)
+        for gap in (2**stage for stage in range(GROUP.bit_length() - 1)):  # x times int8.HADAMARD, in six steps
+            signs = as_floats([-1.0 if lane & gap else 1.0 for lane in range(GROUP)])
+            x = builder.fadd(builder.fmul(x, signs), shuffle(builder, x, x, [lane ^ gap for lane in range(GROUP)]))
+        # Magnitudes order as their bits do. A NaN is then the largest, and reaches the product through the scale.
+        magnitudes = builder.and_(builder.bitcast(x, as_ints), as_ints([0x7FFFFFFF] * GROUP))
+        top = builder.bitcast(call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", INT, magnitudes), FLOAT)
+        scale = builder.fadd(builder.fmul(top, FLOAT(1 / 127)), FLOAT(1e-30))
+        scaled = builder.fmul(x, everywhere(builder, builder.fdiv(FLOAT(1), scale), GROUP))
+        numbers = builder.fptosi(call(builder, f"llvm.rint.v{GROUP}f32", as_floats, scaled), as_ints)
+        first = builder.gep(context.make_array(whole)(context, builder, args[3]).data, [args[4]])
+        builder.store(builder.trunc(numbers, as_bytes), builder.bitcast(first, as_bytes.as_pointer()), align=1)
+        total = call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", INT, numbers)
+        return context.make_tuple(builder, result, [scale, total])
+
+    return result(floats, row, column, whole, types.intp), emit

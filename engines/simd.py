@@ -59,6 +59,17 @@ def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(INT, len(lanes))(lanes))
 
 
+def everywhere(builder: Any, number: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, INT(0))
+    return shuffle(builder, first, first, [0] * lanes)
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """One of LLVM's built-in functions."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
 @intrinsic
 def item_size(typing: Any, matrix: Any) -> Any:
     """matrix.itemsize, as a constant that the compiler can reason from."""
@@ -124,10 +135,7 @@ def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [pointer, INT(0), INT(3), INT(1)]
-        )
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))
 
     return types.void(matrix, row, column), emit
 
@@ -135,12 +143,7 @@ def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 @intrinsic
 def splat(typing: Any, number: Any) -> Any:
     """A number in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(FLOATS(None), args[0], INT(0))
-        return shuffle(builder, first, first, [0] * LANES)
-
-    return vector(types.float32), emit
+    return vector(types.float32), lambda context, builder, signature, args: everywhere(builder, args[0])
 
 
 @intrinsic
@@ -148,8 +151,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c"""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), args)
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *args)
 
     return vector(vector, vector, vector), emit
 

@@ -69,26 +69,27 @@ def test_blending_at_widths_that_fit_no_tile():
         np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
 
 
-def on_a_grid(rows, width):
-    """Numbers that int8 holds exactly, with scales that differ by row and by group, and with both extremes."""
-    whole = torch.randint(-127, 128, (rows, -(-width // int8.GROUP), int8.GROUP)).float()
+def on_a_grid(rows, groups):
+    """Numbers that int8 holds exactly once transformed, with both extremes, and scales that differ by group."""
+    whole = torch.randint(-127, 128, (rows, groups, int8.GROUP)).float()
     whole[::3], whole[1::5] = 127, -127
     whole[..., 0] = 127
-    return (whole * 2.0 ** torch.randint(-4, 4, (*whole.shape[:2], 1))).flatten(1)[:, :width].contiguous()
+    return (whole * 2.0 ** torch.randint(-4, 4, (*whole.shape[:2], 1)) @ int8.HADAMARD).flatten(1)
 
 
 def check_the_integer_product():
     torch.manual_seed(0)
-    for rows, width in [(1, 1), (7, 13), (16, 128), (33, 205), (1031, 259)]:
-        w = on_a_grid(rows, width)
+    for rows, groups in [(1, 1), (7, 1), (16, 2), (33, 3), (1031, 5)]:
+        w = on_a_grid(rows, groups)
         w[rows // 2] = 0
         for tokens in (1, 2, 9, 50):
-            x = on_a_grid(tokens, width)
+            x = on_a_grid(tokens, groups)
             error = product(x, int8.as_int8(w), rows) - x.double() @ w.double().T
             assert (error.abs() <= 1e-6 * (x.abs() @ w.abs().T)).all()
-    x, w = torch.randn(9, 256), torch.randn(40, 256)
+    x, w = torch.randn(9, 205), torch.randn(40, 205)
+    x[:, ::50], w[:, ::50] = 30 * x[:, ::50], 0  # outliers, which would cost 9% without the transform
     block = product(x, int8.as_int8(w), 40)
-    assert 1e-3 < (block - x @ w.T).norm() / block.norm() < 0.012
+    assert 1e-3 < (block - x @ w.T).norm() / block.norm() < 0.04
     assert torch.equal(block, torch.cat([product(token, int8.as_int8(w), 40) for token in x.split(1)]))
     x[3, 70] = torch.nan
     assert product(x, int8.as_int8(w), 40).isnan().all(1).tolist() == [i == 3 for i in range(9)]
