@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import urllib.request
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,9 @@ PROMPT_FIELDS = ("turns", "prompt", "question", "text")
 class Question:
     turns: tuple[str, ...]
     reference: str | None = None  # GSM8K's answer, or HumanEval's task id
-    system: str = field(default="", repr=False)  # the repr names the journal of an unfinished run, so it stays as it is
+    # The repr names the journal of an unfinished run, so it leaves these out.
+    system: str = field(default="", repr=False)
+    category: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,22 @@ def load_questions(name: str, data_dir: Path) -> list[Question]:
     return questions
 
 
+def spread(questions: list[Question]) -> list[Question]:
+    """The first of each category, then the second of each, and so on, so that any first few cover them evenly."""
+    groups: dict[str, list[Question]] = {}
+    for question in questions:
+        groups.setdefault(question.category, []).append(question)
+    return [question for rank in zip_longest(*groups.values()) for question in rank if question]
+
+
 def as_question(record: Any, benchmark: str, where: str) -> Question:
     fields = record if isinstance(record, dict) else {"prompt": record}
+    category = "" if fields.get("category") is None else str(fields["category"])
     found = next((fields[key] for key in PROMPT_FIELDS if fields.get(key)), None)
     if not found and (messages := messages_in(fields, where)):
         asked, system = ([m["content"] for m in messages if m["role"] == role] for role in ("user", "system"))
         require(asked, f"{where} has no message from the user")
-        return Question(tuple(asked), system="\n\n".join(system))
+        return Question(tuple(asked), system="\n\n".join(system), category=category)
     turns: list[Any] = found if isinstance(found, list) else [found]
     require(
         all(isinstance(turn, str) for turn in turns),
@@ -101,7 +113,8 @@ def as_question(record: Any, benchmark: str, where: str) -> Question:
     key = {"gsm8k": "answer", "humaneval": "task_id"}.get(benchmark)
     require(key is None or key in fields, f'{where} has no "{key}"')
     # JSON can spell half of a surrogate pair, which is no character.
-    return Question(tuple(turn.encode(errors="replace").decode() for turn in turns), str(fields[key]) if key else None)
+    turns = [turn.encode(errors="replace").decode() for turn in turns]
+    return Question(tuple(turns), str(fields[key]) if key else None, category=category)
 
 
 def locate(name: str, data_dir: Path) -> Path:

@@ -102,6 +102,12 @@ def test_a_users_prompts():
         prompt_sets.load_questions("bad.jsonl", Path())
 
 
+def test_prompts_can_be_spread_over_their_categories():
+    write("mine.jsonl", *({"prompt": text, "category": text[0]} for text in ("a1", "a2", "a3", "b1", "c1", "c2")))
+    questions = prompt_sets.spread(prompt_sets.load_questions("mine.jsonl", Path()))
+    assert [question.turns[0] for question in questions] == ["a1", "b1", "c1", "a2", "c2", "a3"]
+
+
 def test_downloads_are_checked_and_the_offline_error_says_what_to_do(monkeypatch, tmp_path):
     write("served/test.jsonl", {"question": "1+1?", "answer": "#### 2"})
     monkeypatch.setenv("no_proxy", "127.0.0.1")
