@@ -1,31 +1,27 @@
-"""The cases where speed could go wrong: bad drafters, long texts, and rounded weights.
+"""The cases where speed could go wrong: bad drafters, long texts, and shared cores.
 
 python -m benchmarks.limits drafters      # --draft-length auto when every guess is poor
 python -m benchmarks.limits lengths       # ten times the output, and ten times the prompt
-python -m benchmarks.limits int8 MODEL TEXT_FILE
+python -m benchmarks.limits shared [MODEL DRAFT_MODEL]    # beside a busy process; a pair runs in int8
 """
 
-import math
 import resource
 import statistics
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import islice
 from multiprocessing import get_context
-from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 import cli
-from config import require
-from dataio import checkpoint, corpus
+from dataio import checkpoint
 from evaluation.prompt_sets import STORIES
 from generate import Generator
 from model import DeepSeekFlashMini, draw_weights
-
-WINDOWS, WINDOW = 4, 512  # of text, for perplexity
 
 
 def side_by_side(generator: Generator, prompt: str, sample: int, drafters: list[str | None]) -> list[float]:
@@ -82,24 +78,30 @@ def lengths() -> None:
             print(f"| {engine} | {name} | {growth} | {short[1]:.0f} to {long[1]:.0f} |", flush=True)
 
 
-@torch.inference_mode()
-def int8(ckpt: str, file: str) -> None:
-    perplexities = []
-    for quantize in (None, "int8"):
-        generator = Generator.load(ckpt, device="cpu", engine="fused", quantize=quantize)
-        ids: list[int] = []
-        for document in corpus.read_documents(Path(file)):
-            ids += generator.tokenizer.encode("".join(document)[: 20 * WINDOWS * WINDOW] + "\n\n")
-            if len(ids) >= WINDOWS * WINDOW:
-                break
-        require(len(ids) >= WINDOWS * WINDOW, f"{file} has fewer than {WINDOWS * WINDOW} tokens")
-        losses, model = [], generator.runner
-        for window in torch.tensor(ids[: WINDOWS * WINDOW]).view(WINDOWS, 1, WINDOW):
-            logits = torch.as_tensor(model.step(window[0].tolist(), model.new_cache(WINDOW), WINDOW).logits)
-            losses.append(F.cross_entropy(logits[:-1], window[0, 1:]).item())
-        perplexities.append(math.exp(sum(losses) / WINDOWS))
-    stored, rounded = perplexities
-    print(f"perplexity {stored:.3f} as stored and {rounded:.3f} in int8: {rounded / stored - 1:+.2%}")
+def shared_cores(ckpt: str = "bundled", draft: str | None = None) -> None:
+    """By turns, quiet and beside one process that keeps a core busy."""
+    generator = Generator.load(ckpt, device="cpu", engine="fused", quantize="int8" if draft else None)
+    prompts = STORIES[:2] if draft else STORIES[:10]
+
+    def timed(spec: bool) -> float:
+        options: dict[str, Any] = {
+            "spec": spec,
+            "draft": draft if spec else None,
+            "max_new_tokens": 32 if draft else 160,
+        }
+        return sum(generator.stream(prompt, ignore_eos=True, **options).finish()["seconds"] for prompt in prompts)
+
+    timed(spec=True)
+    for spec in (False, True):
+        quiet = shared = 0.0
+        for _ in range(3):
+            quiet += timed(spec)
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+                try:
+                    shared += timed(spec)
+                finally:
+                    busy.kill()
+        print(f"{'--spec' if spec else 'plain'}: {shared / quiet:.2f} times as long beside a busy process")
 
 
 def main() -> None:
@@ -108,8 +110,8 @@ def main() -> None:
             drafters()
         case ["lengths"]:
             lengths()
-        case ["int8", ckpt, file]:
-            int8(ckpt, file)
+        case ["shared", *models] if len(models) in (0, 2):
+            shared_cores(*models)
         case _:
             sys.exit(__doc__)
 

@@ -21,7 +21,6 @@ from export import export
 from generate import Generator
 
 Decoder = Callable[[list[int], SampleConfig], list[int]]  # from a prompt to the tokens generated
-HAS_LLAMA_CPP = importlib.util.find_spec("llama_cpp") is not None
 
 
 def load_transformers(name: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -44,28 +43,6 @@ def with_transformers(model: Any, assistant: Any = None) -> Decoder:
     return decode
 
 
-def load_llama_cpp(path: Path, threads: int, lookup: bool = False, **options: Any) -> Any:
-    """`lookup` is the speculation that the binding offers, with the two drafts that it advises for a CPU."""
-    import llama_cpp
-    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-
-    if lookup:
-        options |= {"draft_model": LlamaPromptLookupDecoding(num_pred_tokens=2), "logits_all": True}
-    return llama_cpp.Llama(str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False, **options)
-
-
-def narrowed(path: Path, kind: str = "F16") -> Path:
-    """An F16 or Q8_0 copy, made by llama.cpp's own quantiser."""
-    import llama_cpp
-
-    options, out = llama_cpp.llama_model_quantize_default_params(), path.with_stem(kind)
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    with llama_cpp._utils.suppress_stdout_stderr(disable=False):
-        failed = llama_cpp.llama_model_quantize(bytes(path), bytes(out), options)
-    require(not failed, f"llama.cpp could not convert {path}")
-    return out
-
-
 def with_llama_cpp(model: Any) -> Decoder:
     def decode(prompt: list[int], cfg: SampleConfig) -> list[int]:
         model.reset()
@@ -82,7 +59,8 @@ def with_llama_cpp(model: Any) -> Decoder:
 
 def main() -> None:
     load = cli.Flags(__doc__, LoadConfig).build(LoadConfig)
-    require(HAS_LLAMA_CPP, "this check needs llama.cpp; run: pip install llama-cpp-python")
+    require(importlib.util.find_spec("llama_cpp"), "this check needs llama.cpp; run: pip install llama-cpp-python")
+    binding = importlib.import_module("llama_cpp")
     ckpt, greedy = load.ckpt or "bundled", SampleConfig(temperature=0, max_new_tokens=48)
     ours = Generator.load(ckpt, device=load.device, engine=load.engine, attn=load.attn, tokenizer=load.tokenizer)
     prompts = [*STORIES, "It's  12,345 o'clock!\n\n\t“雨” café 🙂"]
@@ -90,7 +68,8 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         export(ckpt, "hf", Path(folder, "hf"))
         export(ckpt, "gguf", Path(folder, "model.gguf"))
-        llama = load_llama_cpp(Path(folder, "model.gguf"), threads=1, type_k=0, type_v=0)  # a float32 cache
+        float32_cache = {"type_k": 0, "type_v": 0}
+        llama = binding.Llama(f"{folder}/model.gguf", n_ctx=1024, n_threads=1, verbose=False, **float32_cache)
         peers = {
             "transformers": (
                 transformers.AutoTokenizer.from_pretrained(f"{folder}/hf").encode,

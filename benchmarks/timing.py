@@ -1,10 +1,34 @@
 """Timing helpers, and the machine's own limits."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+
+
+class Lap(NamedTuple):
+    """One request, or the sum of several."""
+
+    tokens: int  # that were generated
+    prefill: float  # seconds; NaN if they are not known apart, and so are part of `decoding`
+    decoding: float
+    rounds: int = 0
+    predicted: float = 0.0  # what decoding should take, by the engine's costs
+
+    @staticmethod
+    def total(laps: list["Lap"]) -> "Lap":
+        return Lap(*map(sum, zip(*laps, strict=True)))
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / (self.decoding + (0 if math.isnan(self.prefill) else self.prefill))
+
+    @property
+    def decoding_rate(self) -> float:
+        return math.nan if math.isnan(self.prefill) else self.tokens / self.decoding
 
 
 def seconds(work: Callable[[], object]) -> float:

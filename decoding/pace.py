@@ -84,13 +84,15 @@ class AutoPace:
 
 
 class ConfidencePace(AutoPace):
-    """For a drafter that ends a round by itself. So long as drafting pays at all, it may go on as far as it is sure."""
+    """For a drafter that ends a round by itself. If drafting pays at all, it may go on for as long as it is sure."""
 
     def next_length(self) -> int:
         return len(self.costs) - 1 if self.length else super().next_length()
 
 
-def choose_pace(length: str | int | None, target: Model, drafter: Drafter, greedy: bool = False) -> AutoPace | FixedPace:
+def choose_pace(
+    length: str | int | None, target: Model, drafter: Drafter, greedy: bool = False
+) -> AutoPace | FixedPace:
     drafter = UserDrafter(drafter)
     if length is None or length == "auto":
         # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.

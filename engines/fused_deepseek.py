@@ -19,7 +19,7 @@ from config import ModelConfig, UserError, require
 from decoding.engine import States, Step, TopK
 from engines.fused import Fused
 from engines.int8 import as_int8
-from engines.jit import Held, entry_point, kernel
+from engines.jit import Held, entry_point, kernel, spliced
 from engines.kernels import (
     add,
     as_floats,
@@ -54,7 +54,7 @@ def write_cache(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, r
     paste(rows, shape.c, new_rows, shape.c, shape.r)
 
 
-@kernel
+@spliced
 def attention(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, rows: Array, start: int) -> Array:
     """MLA by the absorbed path. `rows` is this layer's cache, in which the new tokens begin at `start`."""
     s, h, c, n, r, v = len(x), shape.h, shape.c, shape.n, shape.r, shape.v
@@ -117,7 +117,7 @@ def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
     return linear(gated(linear(x, gate), linear(x, up)), down)
 
 
-@kernel
+@spliced
 def mixture(x: Array, w: Mixture, layer: int, shape: Shape) -> Array:
     """Each expert is visited once, with all its tokens, so a verify block reads no weight twice."""
     if layer < shape.n_dense:

@@ -1,5 +1,6 @@
 """How kernels are compiled, where the result is kept, and how weights reach them cheaply."""
 
+import gc
 import hashlib
 import os
 from collections.abc import Callable, Iterator
@@ -35,6 +36,11 @@ def kernel(function: F, **options: Any) -> F:
 
 def inlined(function: F) -> F:
     return kernel(function, forceinline=True)
+
+
+def spliced(function: F) -> F:
+    """Compiled only inside its caller. Numba compiles a kernel again for each caller above it, so this saves time."""
+    return kernel(function, inline="always")
 
 
 def entry_point(function: F) -> F:
@@ -73,8 +79,14 @@ class CompileListener(event.Listener):
 @contextmanager
 def compiling(allowed: bool) -> Iterator[None]:
     """Around an engine's start, which loads its kernels from the cache, or else compiles them if that is allowed."""
-    with event.install_listener("numba:compile", CompileListener(allowed)):
-        yield
+    collecting = gc.isenabled()
+    gc.disable()  # the compiler makes so many objects that Python would search all of torch's for garbage many times
+    try:
+        with event.install_listener("numba:compile", CompileListener(allowed)):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 # ---- Passing many arrays ------------------------------------------------------------------------

@@ -18,7 +18,7 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 
 from engines.int8 import count_rows, integer_matmul, quantize
-from engines.jit import inlined, kernel
+from engines.jit import inlined, kernel, spliced
 from engines.simd import LANES, LINE, fma, item_size, load, load_one, prefetch, splat, store, totals
 from engines.threads import task
 
@@ -137,7 +137,9 @@ def by_weight_type(for_floats: Any, for_int8: Any) -> Any:
     def function(*args: Any) -> Any:
         raise NotImplementedError("only kernels can call this")
 
-    overload(function, strict=False)(lambda w, *rest: for_int8 if w.dtype == types.int8 else for_floats)
+    overload(function, strict=False, inline="always")(
+        lambda w, *rest: for_int8 if w.dtype == types.int8 else for_floats
+    )
     return function
 
 
@@ -148,7 +150,7 @@ product = by_weight_type(
 )
 
 
-@inlined
+@spliced
 def multiply(x: Array, w: Array, out: Array) -> None:
     """out = x @ w.T, with the weight rows shared among the cores if there are enough of them."""
     product(w, x, out, min(MOST_PARTS, len(x) * w.size // PART_WORK))
@@ -281,7 +283,7 @@ def gated(gates: Array, hidden: Array) -> Array:
     return hidden
 
 
-@kernel
+@spliced
 def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, heads: int, scale: float) -> None:
     """Causal attention for `heads` heads that share keys and values. Line i is a head of token i // heads."""
     for first in range(0, len(queries), 24):  # a few lines at a time, so that the scores stay small

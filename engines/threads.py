@@ -25,7 +25,7 @@ UNCLAIMED, FUNCTION, ARGUMENTS, PARTS, DONE, FAILED, OWNED, THREADS = 8, 9, 10, 
 BOARD = np.zeros(56, np.int64)
 binding.add_symbol("flashmini_board", BOARD.ctypes.data)  # cached code finds it by this name
 SPINS = 200  # times that a waiting thread looks, before it offers its core to others
-IDLE_YIELDS = 400  # about a millisecond, after which an idle worker goes back to sleep
+IDLE_YIELDS = 12_000  # a few milliseconds, after which an idle worker goes back to sleep
 
 INT64 = ir.IntType(64)
 PART_FUNCTION = ir.FunctionType(INT64, [INT64] * 3)  # (address of the arguments, part, parts) -> whether it failed

@@ -1,0 +1,51 @@
+"""llama.cpp's own command-line programs, as contestants. docs/measurements.md says how to build them."""
+
+import re
+import subprocess
+from pathlib import Path
+
+from benchmarks.timing import Lap
+from config import SampleConfig, require
+
+
+class LlamaCpp:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def run(self, program: str, *arguments: object) -> str:
+        command = [str(self.folder / program), *map(str, arguments)]
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        require(result.returncode == 0, f"{program} failed: {result.stderr[-300:]}")
+        return result.stdout + result.stderr
+
+    def quantized(self, source: Path, kind: str) -> Path:
+        out = source.with_stem(f"{source.stem.rpartition('-')[0]}-{kind}")
+        if not out.exists():
+            self.run("llama-quantize", source, out, kind)
+        return out
+
+    def decode(
+        self, model: Path, threads: int, drafting: tuple[object, ...], text: str, ids: list[int], cfg: SampleConfig
+    ) -> Lap:
+        """By the program's own clock, which leaves loading out. `drafting` holds any flags for a draft model."""
+        prompt = model.with_name("prompt.txt")
+        prompt.write_bytes(text.encode())
+        flags = [
+            "-m", model, "-t", threads, "-c", 1024, "--binary-file", prompt, "--no-escape", "-n", cfg.max_new_tokens,
+            "--temp", cfg.temperature, "--top-k", cfg.top_k, "--top-p", cfg.top_p, "--min-p", 0, "--seed", cfg.seed,
+        ]  # fmt: skip
+        if drafting:
+            log = self.run("llama-speculative-simple", *flags, "--spec-type", "draft-simple", *drafting)
+            (read, prefill), (new, decoding) = re.findall(r"(?:en|de)coded +(\d+) tokens in +(\S+) seconds", log)
+            lap = Lap(int(new), float(prefill), float(decoding))
+        else:
+            log = self.run("llama-completion", *flags, "-no-cnv")
+            (prefill, read), (decoding, steps) = re.findall(r"eval time = +(\S+) ms / +(\d+)", log)
+            (sampling,) = re.findall(r"sampling time = +(\S+) ms", log)
+            lap = Lap(int(steps) + 1, float(prefill) / 1e3, (float(decoding) + float(sampling)) / 1e3)
+        require(int(read) == len(ids), f"llama.cpp read {read} tokens where we read {len(ids)}")
+        return lap
+
+    def perplexity(self, model: Path, file: Path, window: int, windows: int) -> float:
+        log = self.run("llama-perplexity", "-m", model, "-f", file, "-c", window, "--chunks", windows)
+        return float(re.findall(r"PPL = (\S+)", log)[0])
