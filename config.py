@@ -142,16 +142,27 @@ class SpecConfig(Settings):
 class PromptConfig(Settings):
     """The prompt and the output."""
 
-    prompt: str | None = option(None, "text to continue (default: the checkpoint's example)", text=True)
-    prompt_file: str | None = option(None, "read the prompt from this file")
-    chat: bool = option(False, "send the prompt as a user's message, in the model's chat template")
+    prompt: str | list[str] | None = option(
+        None, "text to continue; repeatable (default: the checkpoint's example)", text=True, repeatable=True
+    )
+    prompt_file: str | None = option(None, "read the prompt from this file; - is standard input")
+    chat: bool = option(False, "send the prompt as a user's message; on a terminal with no prompt, open a chat")
     num_samples: int = option(1, "completions to generate", min=1)
     json: bool = option(False, "print one JSON line for each sample, in place of the text")
     trace: bool = option(False, "speculate, and show each round's drafts and verdicts")
     compare: bool = option(False, "decode plainly and speculatively, and compare the text and the speed")
+    system: str | None = option(None, "the system message; implies --chat", text=True)
+    template_option: tuple[str, ...] = option(
+        (), "such as enable_thinking=false; repeatable; implies --chat", text=True
+    )
+    logprobs: bool = option(False, "add each token's log-probability to --json")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.prompt, list) and len(self.prompt) == 1:
+            object.__setattr__(self, "prompt", self.prompt[0])
+        object.__setattr__(self, "chat", bool(self.chat or self.system is not None or self.template_option))
+        require(self.json or not self.logprobs, "--logprobs adds a key to the JSON output; add --json")
         require(self.prompt is None or self.prompt_file is None, "give --prompt or --prompt-file, not both")
         require(not (self.compare and self.trace), "give --compare or --trace, not both")
 

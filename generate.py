@@ -18,11 +18,10 @@ Both loops are made of four things, each in a short file in decoding/:
     rng             `choose` draws a token from weights, and `flip` tosses a coin        randomness.py
 """
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -32,19 +31,21 @@ from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from console import note
 from dataio.checkpoint import Checkpoint
 from dataio.loading import default_model, open_draft_model, open_model
-from dataio.prompts import encode_prompt, read_prompt
+from dataio.prompts import encode_prompt, given_prompts, note_hints, opening, opens_chat, parse_template_options
 from dataio.tokenizer import Tokenizer
+from decoding.chat import Chat, converse
 from decoding.compare import compare
 from decoding.completion import Completion
-from decoding.display import Trace, summary
+from decoding.display import Trace, output, show, summary
 from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter, drafter_for
-from decoding.engine import LanguageModel, Shape, States, as_engine
+from decoding.engine import Engine, LanguageModel, Shape, States, as_engine
 from decoding.history import History
-from decoding.interfaces import Distribution, Drafter, Model, Round, Rule, UserDrafter
+from decoding.interfaces import Carry, Distribution, Drafter, Model, Round, Rule, UserDrafter
 from decoding.pace import Pace, choose_pace
 from decoding.probabilities import TargetDistributions, probabilities
 from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
+from decoding.stand_ins import PrefixCache, Scorer
 from devices import pick_device
 from engines import Job, Launcher
 from zoo.blocks import BlockNetwork
@@ -127,6 +128,16 @@ class MTPDrafter(Drafter):
         hidden, logits = self.model.mtp_step(states, tokens, self.caches[depth], depth, history.top)
         return hidden, probabilities(logits[0], history)
 
+    def resume(self, earlier: "MTPDrafter", carry: Carry) -> None:
+        """For a chat's next turn. Module k's row at a position was made from the token k + 1 further on."""
+        self.caches = [carry(old, self.caches[depth], depth + 1) for depth, old in enumerate(earlier.caches)]
+        self.inputs[1:] = earlier.inputs[1:]
+
+
+def adapted(drafter: Drafter) -> Drafter:
+    built_in = type(drafter) in (MTPDrafter, NgramDrafter, ModelDrafter, BlockDrafter, UserDrafter)
+    return drafter if built_in else UserDrafter(drafter)
+
 
 def speculative_tokens(
     model: Model, history: History, rng: Randomness, drafter: Drafter, rule: Rule, pace: Pace,
@@ -137,12 +148,10 @@ def speculative_tokens(
     Between rounds the cache holds all but the newest token. `pace` says how many drafts to ask for, and a
     round with none is a plain step. `watchers` are shown each round, to count or print it.
     """
-    engine = as_engine(model)
-    if type(drafter) not in (MTPDrafter, NgramDrafter, ModelDrafter, BlockDrafter):
-        drafter = UserDrafter(drafter)
+    engine, drafter = as_engine(model), adapted(drafter)
     cache = engine.new_cache(history.capacity)
-    if len(history) > 1:  # the prefill
-        drafter.observe(engine.step(history.tokens[:-1], cache, n_logits=0, taps=drafter.taps).hidden)
+    if prefill := history.tokens[cache.length : -1]:
+        drafter.observe(engine.step(prefill, cache, n_logits=0, taps=drafter.taps).hidden)
 
     while True:
         # 1. Draft, leaving room for the one token that every round adds by itself.
@@ -229,19 +238,26 @@ class Generator:
         return drafter_for(self.draft_models[name], target, capacity)
 
     def stream(
-        self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False, **options: Any
-    ) -> Completion:
+        self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False,
+        logprobs: bool = False, template_options: Mapping[str, object] | None = None,
+        prefix: PrefixCache | None = None, **options: Any,
+    ) -> Completion:  # fmt: skip
         """Complete a text, chat messages or token ids. `options`: see `SampleConfig` and `SpecConfig`."""
         spec = SpecConfig(**{name: options.pop(name) for name in asdict(SpecConfig()) if name in options})
         cfg, speculative, verify = SampleConfig(**options), spec.spec or trace, spec.verify or "rejection"
-        ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens)
+        ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens, template_options)
         history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
-        drafter = self.drafter(spec.draft, history.capacity) if speculative else None
-        self.runner.prepare(history.capacity, speculative)
+        # A chat's caches grow by doubling, so that they are seldom copied.
+        capacity = min(self.context, 1 << (history.capacity - 1).bit_length()) if prefix else history.capacity
+        drafter = adapted(self.drafter(spec.draft, capacity)) if speculative else None
+        self.runner.prepare(capacity, speculative or bool(prefix))  # a short turn is a step of a few tokens too
+        engine: Engine = prefix.resumed(history, drafter, capacity) if prefix else self.runner
+        if logprobs:
+            engine = completion.scorer = Scorer(engine)
         if drafter is None:
-            completion.tokens = plain_tokens(self.runner, history, SharedNoise(cfg.seed, sample))
+            completion.tokens = plain_tokens(engine, history, SharedNoise(cfg.seed, sample))
             return completion
 
         if verify == "topp" and sample == 0:
@@ -253,8 +269,15 @@ class Generator:
         if trace:
             watchers.append(printer := Trace(self.tokenizer, verify, completion.rounds))
             rule = printer.recording(rule)
-        completion.tokens = speculative_tokens(self.runner, history, rng, drafter, rule, pace, watchers)
+        completion.tokens = speculative_tokens(engine, history, rng, drafter, rule, pace, watchers)
         return completion
+
+    def chat(
+        self, system: str | None = None, template_options: Mapping[str, object] | None = None, **options: Any
+    ) -> Chat:
+        """A conversation, whose `send` is like `stream`. `options` are those of `stream`."""
+        stream = partial(self.stream, **options)
+        return Chat(stream, self.tokenizer, self.context, PrefixCache(self.runner), system, template_options)
 
     def generate(
         self, prompt: str, max_new_tokens: int = 200, temperature: float = 0.8, top_k: int = 50, top_p: float = 0.95,
@@ -263,21 +286,15 @@ class Generator:
     ) -> tuple[str, dict[str, Any]]:  # fmt: skip
         """Returns the prompt with its completion, and what --json prints. `stream` prints it as it comes."""
         seed = int(torch.randint(2**62, ())) if seed is None else seed
+        options = {"spec": speculative, "ignore_eos": not stop_on_eos, **options}
         completion = self.stream(
             prompt, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed,
-            **{"spec": speculative, "ignore_eos": not stop_on_eos} | options,
+            **options,
         )  # fmt: skip
         if stream:
             show(prompt, completion)
         meta = completion.finish()
         return prompt + meta["text"], meta
-
-
-def show(prompt: str, chunks: Completion | list[str]) -> None:
-    print(prompt, end="", flush=True)
-    for chunk in chunks:
-        print(chunk, end="", flush=True)
-    print(flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -288,27 +305,33 @@ def main(argv: list[str] | None = None) -> None:
         require(spec.verify in (None, "match"), "--compare verifies by the match rule; leave out --verify")
         require(sampling.max_new_tokens, "--compare needs --max-new-tokens of at least 1")
         spec = replace(spec, verify="match")
-    prompt = read_prompt(ask.prompt_file) if ask.prompt_file else ask.prompt
+    prompts, template_options = given_prompts(ask), parse_template_options(ask)
     load = replace(load, ckpt=load.ckpt or default_model())
-    job = Job(requests=ask.num_samples * (1 + ask.compare), tokens=sampling.max_new_tokens)
+    job = Job(requests=max(1, len(prompts)) * ask.num_samples * (1 + ask.compare), tokens=sampling.max_new_tokens)
+    if opens_chat(ask):  # ten answers are worth compiling for with a large model, and not with a small one
+        job = Job(requests=10, tokens=SampleConfig.max_new_tokens)
     generator = Generator.load(job=job, **asdict(load))
-    prompt = generator.checkpoint["prompt"] if prompt is None else prompt
-    request, shown = ([{"role": "user", "content": prompt}], "") if ask.chat else (prompt, prompt)
+    source = f"trained on {generator.checkpoint['trained_on']}"
+    about = f"model: {load.ckpt} ({source}); {generator.engine} engine on {generator.device}"
+    options: dict[str, Any] = asdict(sampling) | {"trace": ask.trace, "logprobs": ask.logprobs}
+    if opens_chat(ask):
+        chat = generator.chat(ask.system, template_options, **options, **asdict(spec))
+        note(about)
+        return converse(chat, partial(output, ask, ""))
 
-    for sample in range(ask.num_samples):
-        completion = generator.stream(request, sample, ask.trace, **asdict(sampling), **asdict(spec))
-        if sample == 0:
-            source = f"trained on {generator.checkpoint['trained_on']}"
-            note(f"model: {load.ckpt} ({source}); {generator.engine} engine on {generator.device}")
+    for i, (prompt, sample) in enumerate(product(prompts or [generator.checkpoint["prompt"]], range(ask.num_samples))):
+        messages = [*opening(ask.system), {"role": "user", "content": prompt}]
+        request, shown = (messages, "") if ask.chat else (prompt, prompt)
+        completion = generator.stream(request, sample, template_options=template_options, **options, **asdict(spec))
+        if i == 0:
+            note(about)
+            note_hints(ask, generator.tokenizer)
         if ask.compare:
-            plain = partial(generator.stream, completion.prompt_ids, sample, **asdict(sampling))
+            plain = partial(generator.stream, completion.prompt_ids, sample, **options)
             compare(plain, partial(plain, **asdict(spec)), shown, ask.json)
-            continue
-        if ask.json:
-            print(json.dumps(completion.finish(), ensure_ascii=False), flush=True)
-        else:  # a trace would break up the text, so it goes first
-            show(shown, list(completion) if ask.trace else completion)
-        note(summary(completion.meta))
+        else:
+            output(ask, shown, completion)
+            note(summary(completion.meta))
 
 
 if __name__ == "__main__":

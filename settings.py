@@ -22,6 +22,7 @@ def option(default: Any, help: str, **limits: Any) -> Any:
     """A field with its help text and its limits: `min`, `above`, `max` or `choices`.
 
     For the command line, `nargs` lets a flag take several values, and `text` marks one as free text.
+    A flag can be given many times if its default is a tuple, or if it is `repeatable`.
     """
     return field(default=default, metadata={"help": help, **limits})
 

@@ -1,38 +1,99 @@
-"""Prompts: reading one from a file, and making it fit the context."""
+"""Prompts: reading them from the command line, and making them fit the context."""
 
+import io
+import json
+import os
+import stat
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from config import require
+from config import PromptConfig, UserError, require
 from console import note
 from dataio.bpe import Tokenizer
-from dataio.corpus import open_text
+from dataio.files import encoding_of, open_text
 
 MAX_PROMPT = 2_000_000  # characters
+RESERVED = ("self", "source", "messages", "special_tokens")  # the arguments that a template is rendered with
+
+
+def given_prompts(ask: PromptConfig) -> list[str]:
+    if ask.prompt_file:
+        return [read_prompt(ask.prompt_file)]
+    return [ask.prompt] if isinstance(ask.prompt, str) else list(ask.prompt or ())
+
+
+def opens_chat(ask: PromptConfig) -> bool:
+    """Only a person is waited for. A script that gives no prompt gets the example's answer."""
+    one_answer = ask.num_samples == 1 and not ask.compare
+    return ask.chat and one_answer and ask.prompt is ask.prompt_file is None and os.isatty(0) and os.isatty(1)
+
+
+def note_hints(ask: PromptConfig, tokenizer: Tokenizer) -> None:
+    if tokenizer.chat_template and not ask.chat:
+        note("hint: this model has a chat template; add --chat to have it answer, and not continue, the prompt")
+    # Reading the pipe, even to see whether it holds anything, could wait for ever.
+    if ask.prompt_file != "-" and sys.stdin and stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFREG):
+        note("hint: standard input is not read; to take the prompt from it, give --prompt-file -")
+
+
+def read_standard_input() -> str:
+    with open(0, "rb", closefd=False) as stream:
+        try:
+            return io.TextIOWrapper(stream, encoding_of(stream.peek(4), None)).read(MAX_PROMPT + 1)
+        except UnicodeError:
+            raise UserError("standard input is not UTF-8 text; convert it to UTF-8") from None
 
 
 def read_prompt(path: str) -> str:
-    with open_text(Path(path).expanduser(), remedy="save it as UTF-8") as stream:
-        text = stream.read(MAX_PROMPT + 1)
+    if path == "-":
+        path, text = "standard input", read_standard_input()
+    else:
+        with open_text(Path(path).expanduser(), remedy="save it as UTF-8") as stream:
+            text = stream.read(MAX_PROMPT + 1)
     require(len(text) <= MAX_PROMPT, f"{path} has over {MAX_PROMPT:,} characters; give a shorter prompt")
     require("\0" not in text, f"{path} is not text; save it as UTF-8")
     return text.removesuffix("\n")  # the one that editors add
 
 
-def tokenise_prompt(prompt: str | list[Any], tokenizer: Tokenizer) -> list[int]:
+def parse_template_options(ask: PromptConfig) -> dict[str, object]:
+    """A value is JSON if it can be, and otherwise text. Python's False is meant as false, not as a true string."""
+    options = {}
+    for name, equals, value in (pair.partition("=") for pair in ask.template_option):
+        require(name and equals, "--template-option takes NAME=VALUE, such as enable_thinking=false")
+        require(name not in RESERVED, f"--template-option cannot set {name}; leave it out")
+        try:
+            options[name] = json.loads({"True": "true", "False": "false"}.get(value, value))
+        except ValueError:
+            options[name] = value
+    return options
+
+
+def opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def tokenise_prompt(
+    prompt: str | list[Any], tokenizer: Tokenizer, template_options: Mapping[str, object] | None = None
+) -> list[int]:
     """From text, chat messages or token ids."""
-    if isinstance(prompt, str):
-        ids = tokenizer.encode(prompt, bos=True)
+    if prompt and not isinstance(prompt, str) and isinstance(prompt[0], dict):
+        ids = tokenizer.encode_chat(prompt, **template_options or {})
     else:
-        ids = tokenizer.encode_chat(prompt) if prompt and isinstance(prompt[0], dict) else list(prompt)
+        require(not template_options, "template_options need chat messages as the prompt; leave them out")
+        ids = tokenizer.encode(prompt, bos=True) if isinstance(prompt, str) else list(prompt)
     require(ids, "the prompt is empty, and this model has no start token; give --prompt some text")
     require(min(ids) >= 0 and max(ids) < tokenizer.vocab_size, "the prompt has tokens outside the vocabulary")
     return ids
 
 
-def encode_prompt(prompt: str | list[Any], tokenizer: Tokenizer, context: int, max_new_tokens: int) -> list[int]:
+def encode_prompt(
+    prompt: str | list[Any], tokenizer: Tokenizer, context: int, max_new_tokens: int,
+    template_options: Mapping[str, object] | None = None,
+) -> list[int]:  # fmt: skip
     """A prompt that leaves room for a token is never shortened. A longer one keeps its end."""
-    ids = tokenise_prompt(prompt, tokenizer)
+    ids = tokenise_prompt(prompt, tokenizer, template_options)
     if len(ids) < context:
         return ids
     keep = context - max(1, min(max_new_tokens, context // 2))

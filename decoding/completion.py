@@ -8,19 +8,23 @@ from typing import Any
 from config import SampleConfig
 from dataio.tokenizer import Tokenizer
 from decoding.interfaces import Round
+from decoding.stand_ins import Scorer
 
 
 class Completion:
     """Iterate over it for the text as it comes. After that, `meta` has the result and its statistics."""
 
     def __init__(
-        self, prompt_ids: list[int], limit: int, cfg: SampleConfig, tokenizer: Tokenizer, **labels: str
+        self, prompt_ids: list[int], limit: int, cfg: SampleConfig, tokenizer: Tokenizer, **labels: str | int
     ) -> None:
         self.prompt_ids, self.limit, self.cfg, self.tokenizer, self.labels = prompt_ids, limit, cfg, tokenizer, labels
         self.tokens: Iterator[int] = iter(())  # the loop that feeds it
         self.ids: list[int] = []
         self.chunks: list[str] = []
         self.rounds: list[tuple[int, int, int]] = []  # (tokens before it, drafted, accepted)
+        self.scorer: Scorer | None = None  # gives `logprobs`, if they are wanted
+        self.logprobs: list[float] = []
+        self.message: dict[str, str] = {}  # in a chat, the answer so far
         self.finish_reason = ""
         self.seconds = 0.0
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # waits for a character's last byte
@@ -41,10 +45,14 @@ class Completion:
             self.seconds += time.perf_counter() - began
             if chunk:
                 self.chunks.append(chunk)
+                if self.message:
+                    self.message["content"] += chunk
                 yield chunk
 
     def add(self, token: int) -> str:
         """The text that is safe to show after this token."""
+        if self.scorer:
+            self.logprobs.append(self.scorer.logprob(token, len(self.prompt_ids) + len(self.ids)))
         self.ids.append(token)
         if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
             self.finish_reason = "eos"
@@ -69,6 +77,9 @@ class Completion:
     def count(self, round: Round) -> None:
         self.rounds.append((len(self.ids), len(round.drafts), round.accepted))
 
+    def interrupt(self) -> None:
+        self.finish_reason, self.tokens = self.finish_reason or "interrupted", iter(())
+
     def finish(self) -> dict[str, Any]:
         for _ in self:
             pass
@@ -84,7 +95,7 @@ class Completion:
             "prompt_ids": self.prompt_ids,
             "tokens": tokens,
             "seconds": self.seconds,
-            "tok_per_s": tokens / self.seconds if tokens else 0.0,
+            "tok_per_s": tokens / self.seconds if self.seconds else 0.0,
             **self.labels,
             "rounds": rounds,
             "drafted": drafted,
@@ -92,4 +103,5 @@ class Completion:
             "accept_rate": accepted / drafted if drafted else 0.0,
             "accept_length": tokens / rounds if rounds else 1.0 if tokens else 0.0,
             "finish_reason": self.finish_reason,
+            **({"logprobs": self.logprobs[:tokens]} if self.scorer else {}),
         }

@@ -1,14 +1,16 @@
-"""What generate.py shows beside the text: the closing statistics, and the rounds under --trace."""
+"""What generate.py shows: the text, the closing statistics, and the rounds under --trace."""
 
 import json
 import os
 import sys
 import unicodedata
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
+from config import PromptConfig
 from console import note
 from dataio.tokenizer import Tokenizer
+from decoding.completion import Completion
 from decoding.interfaces import Distribution, Round, Rule
 from decoding.randomness import Randomness
 
@@ -21,6 +23,20 @@ The drafter guesses tokens, each with probability q. One pass of the model gives
   extra      no draft was rejected, so the same pass gives one more token from p"""
 
 
+def show(prompt: str, chunks: Iterable[str]) -> None:
+    print(prompt, end="", flush=True)
+    for chunk in chunks:
+        print(chunk, end="", flush=True)
+    print(flush=True)
+
+
+def output(ask: PromptConfig, prompt: str, completion: Completion) -> None:
+    if ask.json:
+        print(json.dumps(completion.finish(), ensure_ascii=False), flush=True)
+    else:  # a trace would break up the text, so it goes first
+        show(prompt, list(completion) if ask.trace else completion)
+
+
 def summary(meta: dict[str, Any]) -> str:
     line = f"{meta['tokens']} tokens in {meta['seconds']:.2f} s, {meta['tok_per_s']:.1f} tokens/s, {meta['mode']}"
     if meta["mode"] == "speculative":
@@ -28,6 +44,8 @@ def summary(meta: dict[str, Any]) -> str:
             f", acceptance {meta['accept_rate']:.0%} ({meta['accepted']}/{meta['drafted']})"
             f", accepted length {meta['accept_length']:.2f}"
         )
+    if "cached_tokens" in meta:
+        line += f", {meta['cached_tokens']} of {len(meta['prompt_ids'])} prompt tokens cached"
     line = f"[{line}, finish: {meta['finish_reason']}]"
     if meta["rounds"] >= 10 and meta["drafted"] < meta["rounds"] / 2:
         line += "\nmost rounds had no draft, as none was found or worth its cost; --draft-length N ignores the cost"

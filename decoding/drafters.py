@@ -6,7 +6,7 @@ import torch
 
 from decoding.engine import States, as_batch, as_engine
 from decoding.history import History
-from decoding.interfaces import Distribution, Drafter, Model, one_hot
+from decoding.interfaces import Carry, Distribution, Drafter, Model, one_hot
 from decoding.pace import block_costs
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
@@ -54,6 +54,9 @@ class ModelDrafter(Drafter):
         self.verified += hidden.shape[1]
         self.cache.length = min(self.cache.length, self.verified)
 
+    def resume(self, earlier: "ModelDrafter", carry: Carry) -> None:
+        self.cache = carry(earlier.cache, self.cache, 0)
+
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         while len(history) <= self.context:  # past its own context it has nothing to offer
             _, logits = self.model.step(history.tokens[self.cache.length :], self.cache, 1, top=history.top)
@@ -75,6 +78,10 @@ class BlockDrafter(Drafter):
         """Only verified tokens ever reach the cache, so there is nothing to take back."""
         if self.network.injected:
             self.unread.append(hidden)
+
+    def resume(self, earlier: "BlockDrafter", carry: Carry) -> None:
+        self.cache = carry(earlier.cache, self.cache, 1)  # `propose` needs at least one state to read
+        self.unread = [states[:, self.cache.length :] for states in self.unread]
 
     @torch.inference_mode()
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:

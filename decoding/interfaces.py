@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from model import Cache
 # Probabilities are float64 NumPy vectors on the host, whatever device the model is on.
 Distribution = np.ndarray
 Model = Engine | LanguageModel  # a bare model runs on the torch engine
+# (the last turn's cache, a new one, how many later tokens a row depends on) -> the cache to go on with
+Carry = Callable[[Cache, Cache, int], Cache]
+Self = TypeVar("Self")
 
 
 class Drafter(Protocol):
@@ -36,6 +39,10 @@ class Drafter(Protocol):
 
         The loop appends a draft to `history` before it asks for the next, and may stop asking.
         """
+
+    def resume(self: Self, earlier: Self, carry: Carry) -> None:
+        """In a chat, a built-in drafter takes over the last turn's caches, once it has observed the common prefix."""
+        return
 
 
 class UserDrafter(Drafter):

@@ -6,15 +6,17 @@ import pickle
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, script
+from helpers import ENGINES, ODD, ROOT, byte_tokenizer, generator_for, random_model, script
 
 import cli
 import engines
 import generate
+from config import PromptConfig, UserError
 from dataio import checkpoint
 from dataio.tokenizer import load_tokenizer, train_tokenizer
 from generate import Generator, load_model
@@ -74,6 +76,66 @@ def test_prompt_files(run, encoding):
     assert run("--prompt-file", "p.txt").out == run("--prompt", "雨\nrain").out
 
 
+def test_a_repeated_prompt_answers_each(run):
+    assert run("--prompt", "a", "--prompt", "bc").out == run("--prompt", "a").out + run("--prompt", "bc").out
+    assert cli.Flags("", PromptConfig, argv=["--prompt", "text"]).build(PromptConfig) == PromptConfig(prompt="text")
+    assert PromptConfig(prompt="text").prompt == "text"
+
+
+@contextmanager
+def piped(data, stays_open=False):
+    """The process's own standard input."""
+    saved, (reader, writer) = os.dup(0), os.pipe()
+    os.dup2(reader, 0)
+    os.write(writer, data)
+    if not stays_open:
+        os.close(writer)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 0)
+        for descriptor in [saved, reader] + [writer] * stays_open:
+            os.close(descriptor)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_prompt_from_standard_input(run, encoding):
+    with piped("雨\r\nrain\n".encode(encoding)):
+        out, err = run("--prompt-file", "-")
+    assert out == run("--prompt", "雨\nrain").out and "hint" not in err
+    with piped(b"caf\xe9"), pytest.raises(UserError, match="standard input is not UTF-8"):
+        run("--prompt-file", "-")
+
+
+def test_an_open_pipe_is_mentioned_and_not_waited_for(run):
+    with piped(b"unread", stays_open=True):
+        out, err = run()
+        assert os.read(0, 9) == b"unread"
+    assert out.startswith("Hello") and "--prompt-file -" in err
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("controls", [{}, {"repetition_penalty": 1.5, "min_tokens": 9, "temperature": 0.5}])
+@pytest.mark.parametrize("how", [{}, {"draft_length": 3}, {"draft": "other", "draft_length": 4, "verify": "block"}])
+def test_logprobs_are_the_models_own(engine, controls, how):
+    if engine == "fused":
+        pytest.importorskip("numba")
+    model = random_model(ODD, vocab_size=260)
+    generator = generator_for(model, byte_tokenizer(), engine=engine)
+    request = {"max_new_tokens": 18, "top_k": 5} | controls | how
+    meta, without = (generator.stream("Hi", logprobs=wanted, **request).finish() for wanted in (True, False))
+    tokens = torch.tensor([meta["prompt_ids"] + meta["ids"]])
+    rows = model.forward_trunk(tokens)[1][0, len(meta["prompt_ids"]) - 1 : -1].log_softmax(-1)
+    assert meta["logprobs"] == pytest.approx(rows[range(meta["tokens"]), meta["ids"]].tolist(), abs=1e-4)
+    assert meta["ids"] == without["ids"] and "logprobs" not in without
+
+
+def test_logprobs_on_the_command_line(run):
+    out = run("--json", "--logprobs", "--compare", "--max-new-tokens", "9", "--ignore-eos").out
+    plain, speculative = map(json.loads, out.split("\n")[:-1])
+    assert len(plain["logprobs"]) == 9 and speculative["logprobs"] == pytest.approx(plain["logprobs"], abs=1e-4)
+
+
 class Payload:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)
@@ -107,6 +169,10 @@ class Payload:
         ("--prompt-file missing.txt", "missing.txt"),
         ("--engine fused --attn naive", "--attn"),
         ("--chat", "chat template"),
+        ("--system Hi", "chat template"),
+        ("--template-option thinking", "NAME=VALUE"),
+        ("--template-option messages=[]", "cannot set messages"),
+        ("--logprobs", "add --json"),
         ("--compare --verify block", "leave out --verify"),
         ("--compare --trace", "not both"),
         ("--compare --max-new-tokens 0", "at least 1"),
