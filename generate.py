@@ -4,6 +4,7 @@
     python generate.py --prompt "Once upon a time" --spec
     python generate.py --prompt "Once upon a time" --compare
     python generate.py --prompt "Once upon a time" --trace --draft-length 3 --max-new-tokens 20
+    python generate.py --ckpt HuggingFaceTB/SmolLM2-135M-Instruct --chat
 
 A model can score five tokens in little more time than one. So a cheap drafter guesses ahead, the
 model checks all the guesses in one pass, and a rule keeps just so many of them that the text has

@@ -241,6 +241,12 @@ def test_the_system_message_the_template_options_and_the_hint(flags, capsys, giv
     assert spelt(json.loads(out)["prompt_ids"]) == prompt and ("add --chat" in err) == (not given)
 
 
+def test_the_example_in_the_docs_runs(flags, capsys):
+    snippet = re.search(r"```py\n(.*?)```", (ROOT / "docs/chat.md").read_text("utf-8"), re.DOTALL)[1]
+    exec(snippet.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', '"chat.pt", engine="torch"'), {})
+    assert capsys.readouterr().out.strip()
+
+
 def spelt(ids):
     return b"".join(map(chat_tokenizer().spelling, ids)).decode(errors="replace").replace("<|endoftext|>", "|")
 
