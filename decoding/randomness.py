@@ -42,7 +42,7 @@ class SharedNoise(Randomness):
         if len(candidates) == 1:
             return candidates.item()
         bits = scramble(candidates.astype(np.uint64) + (self.key + (position << 32)) % 2**64)
-        uniform = ((bits >> 12) + 0.5) * 2.0**-52
+        uniform = ((bits >> 12).astype(np.float64) + 0.5) * 2.0**-52
         # Gumbel noise is -log(-log u), so this picks the same token without the outer logarithm.
         return candidates.item((weights[candidates] / np.log(uniform)).argmin())
 

@@ -13,8 +13,8 @@ from config import require
 from decoding.engine import Candidates, Engine, Logits, TopK
 from engines.integer_simd import multiply_add, vnni
 from engines.jit import entry_point, inlined, kernel
-from engines.kernels import as_floats, multiply, sort_key
-from engines.simd import LANES
+from engines.kernels import as_floats, from_sort_key, multiply, sort_key
+from engines.simd import LANES, all_below, load, splat
 from engines.threads import serve, wake_workers
 from model import Cache
 
@@ -39,33 +39,34 @@ def count_above(keys: Array, key: int) -> int:
 
 
 @kernel
-def narrow(logits: Array, tokens: Array, best: Array) -> None:
-    """The len(tokens) highest logits, in order, with no sorting and few branches. A NaN counts as the highest.
+def narrow(rows: Array, row: int, size: int, tokens: Array, best: Array) -> None:
+    """The len(tokens) highest of rows[row, :size], in order, with no sorting. A NaN counts as the highest.
 
     The logits are dealt into piles. At least k of them reach the top of the k-th best pile, and few others do.
     """
-    size, k = len(logits), len(tokens)
-    tops = np.full(min(size, max(128, 2 * k)), -(2**31), np.int32)
-    for first in range(0, size, len(tops)):
-        dealt = logits[first : first + len(tops)]
-        for pile in range(len(dealt)):
-            tops[pile] = max(tops[pile], sort_key(dealt[pile]))
+    logits, k = rows[row], len(tokens)
+    tops = np.empty(min(size, max(128, 2 * k)), np.int32)
+    for pile in range(len(tops)):
+        tops[pile] = sort_key(logits[pile])
+    for first in range(len(tops), size, len(tops)):
+        for pile in range(min(len(tops), size - first)):
+            tops[pile] = max(tops[pile], sort_key(logits[np.uintp(first + pile)]))
     floor = np.int32(2**31 - 1)
     for pile in range(len(tops)):
         floor = min(floor, tops[pile]) if count_above(tops, tops[pile]) < k else floor
 
-    found, count, ties = np.empty(size, np.int64), 0, 0
-    for first in range(0, size, 16):
-        dealt, top = logits[first : first + 16], np.int32(-(2**31))
-        for i in range(len(dealt)):
-            top = max(top, sort_key(dealt[i]))
-        for i in range(len(dealt) if top >= floor else 0):
-            key = sort_key(dealt[i])
+    found, count, ties, floors = np.empty(size, np.int64), 0, 0, splat(from_sort_key(floor))
+    for first in range(0, size, LANES):
+        if first + LANES <= size and all_below(load(rows, row, first), floors):
+            continue
+        for token in range(first, min(size, first + LANES)):
+            key = sort_key(logits[np.uintp(token)])
             ties += key == floor
-            found[count] = (np.int64(key) << 32) - (first + i)  # which orders a tie by the lower token
+            found[np.uintp(count)] = (np.int64(key) << 32) - token  # which orders a tie by the lower token
             count += key + (ties <= k) > floor
+    found = found[:count]
     for i in range(count):
-        rank = count_above(found[:count], found[i])
+        rank = count_above(found, found[i])
         if rank < k:
             tokens[rank] = -found[i] & 0xFFFFFFFF
             best[rank] = logits[tokens[rank]]
@@ -75,7 +76,7 @@ def narrow(logits: Array, tokens: Array, best: Array) -> None:
 def head_step(x: Array, head: Array, logits: Array, vocab_size: int, tokens: Array, best: Array) -> None:
     multiply(x, head, logits)
     for i in range(len(tokens)):
-        narrow(logits[i, :vocab_size], tokens[i], best[i])
+        narrow(logits, i, vocab_size, tokens[i], best[i])
 
 
 class Fused(Engine):
@@ -90,20 +91,20 @@ class Fused(Engine):
     def prepare(self, capacity: int, speculative: bool) -> None:
         pass
 
-    def logits(self, states: Array, top: TopK | None) -> Sequence[Logits] | Array:
+    def logits(self, states: Array, top: TopK | None, head: Array) -> Sequence[Logits] | Array:
         rows = np.empty((len(states), self.cfg.vocab_size), f32)
         if top is None or not 0 < top.k <= min(MOST_CANDIDATES, top.vocab_size, self.cfg.vocab_size):
             if len(states):
-                head_step(states, self.head_weights, rows, 0, NO_TOKENS, NO_LOGITS)
+                head_step(states, head, rows, 0, NO_TOKENS, NO_LOGITS)
             return rows
         tokens, best = np.empty((len(states), top.k), np.int64), np.empty((len(states), top.k))
-        head_step(states, self.head_weights, rows, top.vocab_size, tokens, best)
+        head_step(states, head, rows, min(top.vocab_size, self.cfg.vocab_size), tokens, best)
         return [Candidates(tokens[i], best[i]) for i in range(len(states))]
 
     def head(self, states: Tensor) -> Array:
         require(states.shape[1:] == (self.cfg.dim,), "the fused engine takes the states of one sequence")
         wake_workers()
-        return np.asarray(self.logits(as_floats(states), None))
+        return np.asarray(self.logits(as_floats(states), None, self.head_weights))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
         cfg, size = self.cfg, self.head_weights.itemsize

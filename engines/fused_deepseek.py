@@ -281,7 +281,10 @@ class FusedDeepSeek(Fused):
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
         self.cfg, self.weights = model.cfg, gather_weights(model, int8)
         self.held, self.head_weights = Held(self.weights), self.weights.head
+        # The head is half of a draft's time, and a draft may be rough, so drafts get a rounded copy of it.
+        self.draft_head = as_int8(model.head.weight) if model.cfg.n_mtp and not int8 else self.head_weights
         self.warm_up()
+        self.logits(np.zeros((1, self.cfg.dim), f32), None, self.draft_head)
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         cfg = self.cfg
@@ -296,7 +299,7 @@ class FusedDeepSeek(Fused):
         if taps:
             wanted, tapped = np.array(self.checked(taps), np.int64), np.empty((count, len(taps) * self.cfg.dim), f32)
         states = self.run(tokens, NO_STATES, -1, cache, wanted, tapped, count)
-        logits = self.logits(states[max(0, count - n_logits) :], top)
+        logits = self.logits(states if n_logits >= count else states[count - n_logits :], top, self.head_weights)
         return Step(tapped.reshape(1, count, len(taps), -1) if taps else states[None], logits)
 
     def mtp_step(
@@ -306,7 +309,7 @@ class FusedDeepSeek(Fused):
         if not 0 <= depth <= last or inputs.shape != (len(tokens), self.cfg.dim):
             raise UserError("an MTP step needs an existing module, and one state for each token")
         states = self.run(tokens, inputs, depth, cache, NO_TAPS, NO_STATES, 1 if depth == last else len(tokens))
-        return Step(states[None], self.logits(states[-1:], top))
+        return Step(states[None], self.logits(states[-1:], top, self.draft_head if top else self.head_weights))
 
     def run(
         self, tokens: list[int], hidden: Array, depth: int, cache: Cache, taps: Array, tapped: Array, n_states: int

@@ -303,11 +303,16 @@ def sort_key(x: Any) -> Any:
 
 
 @inlined
+def from_sort_key(key: Any) -> Any:
+    return -np.int32(-key).view(f32) if key < 0 else np.int32(key).view(f32)
+
+
+@inlined
 def largest(values: Array) -> Any:
     top = np.int32(-(2**31))
     for i in range(len(values)):
         top = max(top, sort_key(values[i]))
-    return -np.int32(-top).view(f32) if top < 0 else np.int32(top).view(f32)
+    return from_sort_key(top)
 
 
 @kernel

@@ -162,6 +162,14 @@ def times(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def all_below(typing: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.vector.reduce.and.v{LANES}i1", ir.IntType(1), builder.fcmp_ordered("<", *args))
+
+    return types.boolean(vector, vector), emit
+
+
+@intrinsic
 def totals(typing: Any, three: Any) -> Any:
     """The sum of each of three vectors. Adding them pairwise together takes half the steps."""
     result = types.UniTuple(types.float32, 3)

@@ -21,7 +21,7 @@ from numba.np.arrayobj import populate_array
 from engines.jit import entry_point, inlined, kernel, uncounted
 
 # The task's board, in 64-bit words. Words that different threads write lie on different cache lines.
-UNCLAIMED, FUNCTION, ARGUMENTS, PARTS, DONE, FAILED, OWNED, THREADS = 8, 9, 10, 11, 24, 25, 40, 41
+UNCLAIMED, FUNCTION, ARGUMENTS, PARTS, BACK, DONE, FAILED, OWNED, THREADS = 8, 9, 10, 11, 12, 24, 25, 40, 41
 BOARD = np.zeros(56, np.int64)
 binding.add_symbol("flashmini_board", BOARD.ctypes.data)  # cached code finds it by this name
 SPINS = 200  # times that a waiting thread looks, before it offers its core to others
@@ -112,13 +112,16 @@ def run_part(typing: Any, function: Any, arguments: Any, part: Any, parts: Any) 
 
 
 @inlined
-def take_parts(words: Any) -> None:
-    """Parts are handed out in order, so a part may wait for an earlier one. A claim keeps the task on the board."""
-    while True:
-        unclaimed = fetch_add(words, UNCLAIMED, -1)
-        if unclaimed <= 0:
-            return
-        if run_part(words[FUNCTION], words[ARGUMENTS], words[PARTS] - unclaimed, words[PARTS]):
+def take_parts(words: Any, is_caller: bool) -> None:
+    """A claim keeps the task on the board until that part is done.
+
+    The caller takes parts from the front, so a part may wait for an earlier one. Workers take them from the back,
+    and so tend to get the same weights each time, which their caches may still hold.
+    """
+    part = -1
+    while fetch_add(words, UNCLAIMED, -1) > 0:
+        part = part + 1 if is_caller else fetch_add(words, BACK, -1)
+        if run_part(words[FUNCTION], words[ARGUMENTS], part, words[PARTS]):
             words[FAILED] = 1
         fetch_add(words, DONE, 1)
 
@@ -130,9 +133,10 @@ def share(function: int, arguments: int, parts: int) -> None:
     if parts < 2 or words[THREADS] < 2 or exchange(words, OWNED, 1):
         failed = run_part(function, arguments, 0, 1)
     else:
-        words[FUNCTION], words[ARGUMENTS], words[PARTS], words[DONE], words[FAILED] = function, arguments, parts, 0, 0
+        words[FUNCTION], words[ARGUMENTS], words[PARTS] = function, arguments, parts
+        words[BACK], words[DONE], words[FAILED] = parts - 1, 0, 0
         exchange(words, UNCLAIMED, parts)
-        take_parts(words)
+        take_parts(words, True)
         wait_for(words, DONE, parts, -1)
         failed = words[FAILED]
         exchange(words, OWNED, 0)
@@ -144,7 +148,7 @@ def share(function: int, arguments: int, parts: int) -> None:
 def serve(most_yields: int) -> None:
     words = board()
     while wait_for(words, UNCLAIMED, 1, most_yields):
-        take_parts(words)
+        take_parts(words, False)
 
 
 WORKERS = ThreadPoolExecutor(os.cpu_count(), "flashmini")
@@ -153,6 +157,8 @@ AWAKE: set[Future[None]] = set()
 
 def wake_workers() -> None:
     """Before each step. Workers stay awake between steps that follow each other closely."""
+    if AWAKE and len(AWAKE) + 1 >= BOARD.item(THREADS):
+        return
     BOARD[THREADS] = threads = torch.get_num_threads()  # which follows OMP_NUM_THREADS, and leaves hyperthreads out
     for _ in range(threads - 1 - len(AWAKE)):
         AWAKE.add(worker := WORKERS.submit(serve, IDLE_YIELDS))
