@@ -122,7 +122,7 @@ class SpecConfig(Settings):
 
     spec: bool = option(False, "draft several tokens, and verify them in one pass")
     draft: str | None = option(
-        None, "mtp, ngram, dflash, a drafter's file or a smaller model (default: mtp, or ngram with no MTP head)"
+        None, "mtp, ngram, dflash, a drafter's file or id, or a smaller model (default: mtp, or ngram with no MTP head)"
     )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
     verify: str | None = option(
@@ -276,11 +276,11 @@ class DistillConfig(RunConfig):
 class DrafterConfig(Settings):
     """What to train: the model's own MTP head, or a drafter of whole blocks."""
 
-    drafter: str = option("mtp", "the kind of drafter", choices=("mtp", "dflash", "lora-inject"))
+    drafter: str = option("mtp", "the kind of drafter", choices=("mtp", "dflash", "lora-inject", "dflash-published"))
     block_size: int = option(8, "slots in a block: the newest token and the drafts", min=2, max=16)
     max_seq_len: int = option(512, "the training window, if the model's context holds it", min=4)
     anchors: int = option(128, "blocks to train on in each window", min=1)
-    draft_layers: int = option(2, "dflash: its layers", min=1, max=16)
+    draft_layers: int = option(2, "dflash, dflash-published: its layers", min=1, max=16)
     token_bias: bool = option(True, "dflash: let each draft see the one before it, as DSpark does")
     lora_rank: int = option(32, "lora-inject: the rank of the adapters", min=1, max=1024)
 
@@ -293,8 +293,8 @@ class ExportConfig(Settings):
     format: str = option(
         "hf", "a Hugging Face folder, a file for llama.cpp, or --draft merged", choices=("hf", "gguf", "merged")
     )
-    out: str | None = option(None, "must not exist yet (default: exported/hf, model.gguf or merged.pt)")
-    draft: str | None = option(None, "the LoRA-Inject drafter whose adapters to merge")
+    out: str | None = option(None, "must not exist yet (default: exported/hf, drafter, model.gguf or merged.pt)")
+    draft: str | None = option(None, "export this drafter: dflash-published as hf, or lora-inject as merged")
 
 
 @dataclass(frozen=True)

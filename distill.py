@@ -25,11 +25,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import cli
-from config import BLOCK_DISTILLING, DISTILLING, DataConfig, DistillConfig, DrafterConfig, TrainConfig, flag, require
-from dataio import checkpoint
+from config import (
+    BLOCK_DISTILLING,
+    DISTILLING,
+    DataConfig,
+    DistillConfig,
+    DrafterConfig,
+    TrainConfig,
+    UserError,
+    flag,
+    require,
+)
 from dataio.conversations import unmasked
 from dataio.drafter_file import fingerprint, new_network, split_name, unpack
-from dataio.loading import default_model, open_model
+from dataio.loading import default_model, open_model, read_drafter
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import Corpus, thinned, valid_batches
 from decoding.randomness import Randomness
@@ -161,6 +170,7 @@ def check_flags(flags: cli.Flags, kind: str) -> None:
     uses = {
         "mtp": {"unroll", "balance_weight", "bias_rate"},
         "dflash": blocks | {"draft_layers", "token_bias"},
+        "dflash-published": blocks | {"draft_layers"},
         "lora-inject": blocks | {"lora_rank"},
     }
     for name in sorted(flags.values.keys() & set().union(*uses.values()) - uses[kind]):
@@ -176,7 +186,8 @@ def fit_head(start: Start, options: DistillConfig) -> None:
     model, tokenizer, contents = open_model(name)
     start.settle(unroll=options.unroll, ckpt=name)
     cfg, unroll, window = start.schedule(DISTILLING), start.task["unroll"], model.cfg.max_seq_len
-    require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
+    if not isinstance(model, DeepSeekFlashMini) or not model.cfg.n_mtp:
+        raise UserError(f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
     require(model.cfg.n_mtp <= unroll < window, "--unroll must reach every MTP module and fit the context")
     data = load_text(start, model, tokenizer, window, unroll + 1)
     data.prompt, data.description = contents["prompt"], contents["trained_on"]
@@ -189,26 +200,28 @@ def fit_block_drafter(start: Start, options: DistillConfig) -> None:
     name = options.ckpt or start.task.get("target") or default_model()  # a paused run's target may have moved
     model, tokenizer, _ = open_model(name)
     cfg, shape = start.schedule(BLOCK_DISTILLING), start.flags.build(DrafterConfig)
-    model = model.to(start.dist.device)
+    model, window = model.to(start.dist.device), min(shape.max_seq_len, model.cfg.max_seq_len)
     if earlier := start.last or options.init:
         path, baseline = split_name(earlier)
-        contents = checkpoint.read_any(path)
+        contents = read_drafter(path, model)
         require("drafter" in contents and not contents["merged"], f"--init {path} must be a block drafter, not merged")
+        if "fingerprint" not in contents:  # a published folder sets only the shape
+            contents["drafter"] = start.flags.given(DrafterConfig) | {"max_seq_len": window} | contents["drafter"]
         if not start.last:
             require_same(start.flags, contents["drafter"], "with --init")
-        network = unpack(contents, earlier, model, baseline)
+        network = unpack(contents, earlier, model, baseline).float()
         shape = network.cfg
     else:
-        window = min(shape.max_seq_len, model.cfg.max_seq_len)
-        require(shape.block_size <= window, f"--block-size must fit the training window of {window} tokens")
         network = new_network(replace(shape, max_seq_len=window), model, seed=cfg.seed)
+    window = network.cfg.max_seq_len
+    require(shape.block_size <= window, f"--block-size must fit the training window of {window} tokens")
 
     place = Path(name).expanduser().absolute()
     holds_model = start.out.resolve() in (place.resolve(), place.resolve().parent)
     require(not holds_model, f"--out {start.out} holds the model itself; choose another folder")
     start.settle(max_seq_len=shape.max_seq_len)
     start.task["target"] = str(place) if place.exists() else name
-    data = load_text(start, model, tokenizer, network.cfg.max_seq_len, shape.block_size)
+    data = load_text(start, model, tokenizer, window, shape.block_size)
     run, objective = start.run(network.requires_grad_(True), data, cfg), BlockLoss(network)
 
     def validate(data: Corpus) -> Report:

@@ -21,7 +21,7 @@ from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
 from console import note, progress_bar
 from dataio import checkpoint
 from dataio.drafter_file import BASELINES, split_name
-from dataio.loading import default_model, is_hugging_face
+from dataio.loading import default_model, is_block_drafter, is_hugging_face
 from dataio.prompts import tokenise_prompt
 from dataio.saving import append_line, recover_lines
 from decoding.interfaces import UserDrafter
@@ -127,13 +127,9 @@ def fresh_stem(out: Path) -> Path:
 
 def changed_at(name: str) -> list[int]:
     """So that samples from a checkpoint's earlier self are not taken for its own. A typo fails here, early."""
-    if is_hugging_face(name):
-        return [file.stat().st_mtime_ns for file in sorted(Path(name).expanduser().glob("*.safetensors"))]
+    if is_hugging_face(path := split_name(name)[0]):
+        return [file.stat().st_mtime_ns for file in sorted(Path(path).expanduser().glob("*.safetensors"))]
     return [] if name in DRAFTERS else [checkpoint.locate(split_name(name)[0]).stat().st_mtime_ns]
-
-
-def is_block_drafter(name: str) -> bool:
-    return name not in DRAFTERS and not is_hugging_face(name) and "drafter" in checkpoint.read_any(split_name(name)[0])
 
 
 def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
@@ -171,7 +167,8 @@ def main(argv: list[str] | None = None) -> None:
     out.mkdir(parents=True, exist_ok=True)
     ages = [changed_at(name) for name in (*models, *cfg.draft)]
     identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
-    journal = Journal(out, (*identity, cfg.baselines, chosen) if any(map(is_block_drafter, cfg.draft)) else identity)
+    blocks = any(is_block_drafter(name) for name in cfg.draft if name not in DRAFTERS)
+    journal = Journal(out, (*identity, cfg.baselines, chosen) if blocks else identity)
 
     turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)
     job = Job(requests=turns * (1 + max(1, len(cfg.draft))), tokens=sampling["max_new_tokens"])

@@ -1,11 +1,14 @@
-"""Write a model for other runtimes, or a LoRA-Inject drafter with its adapters merged.
+"""Write a model or a drafter for other runtimes, or a LoRA-Inject drafter with its adapters merged.
 
 python export.py --format hf      # a folder for transformers, which --ckpt also reads
 python export.py --format gguf    # a file for llama.cpp
+python export.py --format hf --draft checkpoints/dflash-published   # a folder like those of DFlash's authors
 python export.py --format merged --draft checkpoints/lora-inject    # a drafter that needs no merging on load
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +18,7 @@ import torch
 from torch import Tensor
 
 import cli
-from config import ExportConfig, ModelConfig, require
+from config import ExportConfig, ModelConfig, UserError, require
 from console import need, note
 from dataio import checkpoint, drafter_file
 from dataio.chat_template import ESCAPED_END
@@ -100,6 +103,12 @@ def write_gguf(
     require(
         cfg.norm_eps == 1e-6, "llama.cpp has one epsilon for all norms, so it needs --norm-eps 1e-6; use --format hf"
     )
+    lite = cfg.n_layers in (26, 27) or (cfg.n_layers, cfg.vocab_size) == (48, 128256)
+    require(not lite, f"llama.cpp takes a model of {cfg.n_layers} layers for DeepSeek-V2-Lite; use --format hf")
+    require(
+        cfg.n_layers <= 512 and cfg.n_experts <= 1024, "llama.cpp holds 512 layers of 1024 experts; use --format hf"
+    )
+    grouped = cfg.n_active_groups < cfg.n_groups  # otherwise groups change nothing, and llama.cpp rejects them
     description = json.loads(tokenizer.to_json())
     splits_as_gpt2 = description["pre_tokenizer"].get("use_regex") and not description["normalizer"]
     require(splits_as_gpt2, "--format gguf needs a tokenizer that train.py made; use --format hf")
@@ -128,8 +137,8 @@ def write_gguf(
         "expert_used_count": cfg.n_active,
         "expert_shared_count": cfg.n_shared,
         "expert_feed_forward_length": cfg.expert_dim,
-        "expert_group_count": cfg.n_groups,
-        "expert_group_used_count": cfg.n_active_groups,
+        "expert_group_count": cfg.n_groups if grouped else 0,
+        "expert_group_used_count": cfg.n_active_groups if grouped else 0,
         "expert_weights_scale": cfg.route_scale,
         "expert_weights_norm": True,
         "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID,
@@ -157,29 +166,53 @@ def write_gguf(
     writer.close()
 
 
+@contextmanager
+def creating(out: Path) -> Iterator[Path]:
+    """Yields a path to write to, which then becomes `out`, whole or not at all."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+        partial = Path(scratch) / "partial"
+        yield partial
+        if out.is_dir():
+            out.rmdir()
+        partial.rename(out)
+
+
+def require_free(out: Path) -> None:
+    free = not out.exists() or out.is_dir() and not any(out.iterdir())
+    require(free, f"{out} exists already; remove it or choose another --out")
+
+
 def export(ckpt: str, format: str, out: Path) -> None:
     """`out` appears whole or not at all, and never replaces anything."""
-    require(
-        not out.exists() or out.is_dir() and not any(out.iterdir()),
-        f"{out} exists already; remove it or choose another --out",
-    )
+    require_free(out)
     model, tokenizer, contents = open_model(ckpt)
-    require(
-        isinstance(model, DeepSeekFlashMini), f"{ckpt} is not a DeepSeek-Flash-Mini model; only those can be exported"
-    )
+    if not isinstance(model, DeepSeekFlashMini):
+        raise UserError(f"{ckpt} is not a DeepSeek-Flash-Mini model; only those can be exported")
     edit = changed_weights(model) or changed_arithmetic(model.cfg, with_mtp=format == "hf" and model.cfg.n_mtp > 0)
     require(not edit, f"{edit}, and --format {format} can describe only the unedited architecture")
     if any(weight.dtype == torch.bfloat16 for weight in contents["model"].values()):
         model.bfloat16()  # back to how it was stored
     about = {key: contents[key] for key in ("prompt", "trained_on")}
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-        partial = Path(scratch) / "partial"
+    with creating(out) as partial:
         {"hf": write_hf, "gguf": write_gguf}[format](model.state_dict(), model.cfg, tokenizer, about, partial)
-        if out.is_dir():
-            out.rmdir()
-        partial.rename(out)
+
+
+def publish(ckpt: str | None, draft: str, out: Path) -> None:
+    """Nothing of the target's is written, and no code: servers know the architecture by its name."""
+    require_free(out)
+    safetensors = need("safetensors.torch", "hub", "--format hf")
+    path, baseline = drafter_file.split_name(draft)
+    require(not baseline, f"a baseline cannot be exported; give --draft {path}")
+    contents = checkpoint.read_any(path)
+    remedy = "for a LoRA-Inject drafter give --format merged, or train one with distill.py --drafter dflash-published"
+    require("layout" in contents, f"{draft} does not have the published architecture; {remedy}")
+    network = drafter_file.unpack(contents, draft, open_model(ckpt or contents["target"], resident=False)[0])
+    layout = {key: value for key, value in contents["layout"].items() if key not in ("auto_map", "torch_dtype")}
+    with creating(out) as partial:
+        partial.mkdir()
+        safetensors.save_file(network.stored(), partial / "model.safetensors", metadata={"format": "pt"})
+        (partial / "config.json").write_text(json.dumps(layout | {"dtype": "float32"}, indent=2), "utf-8")
 
 
 def merge(ckpt: str | None, draft: str, out: Path) -> None:
@@ -196,13 +229,14 @@ def merge(ckpt: str | None, draft: str, out: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     cfg = cli.Flags(__doc__, ExportConfig, argv=argv).build(ExportConfig)
-    require((cfg.format == "merged") == bool(cfg.draft), "--format merged and --draft go together; give both")
-    name = {"hf": "hf", "gguf": "model.gguf", "merged": "merged.pt"}[cfg.format]
+    require(cfg.draft or cfg.format != "merged", "--format merged and --draft go together; give both")
+    require(not cfg.draft or cfg.format != "gguf", "--format gguf is for models; with --draft, use hf or merged")
+    name = {"hf": "drafter" if cfg.draft else "hf", "gguf": "model.gguf", "merged": "merged.pt"}[cfg.format]
     out = Path(cfg.out or f"exported/{name}").expanduser().absolute()
     if cfg.format != "hf" and out.is_dir():
         out /= name
     if cfg.draft:
-        merge(cfg.ckpt, cfg.draft, out)
+        (merge if cfg.format == "merged" else publish)(cfg.ckpt, cfg.draft, out)
     else:
         export(cfg.ckpt or default_model(), cfg.format, out)
     note(f"wrote {cfg.draft or cfg.ckpt or default_model()} to {out}")

@@ -5,7 +5,9 @@ from datetime import datetime
 from functools import cache
 from typing import NoReturn
 
-from jinja2 import Template, meta  # Jinja comes with torch
+from jinja2 import Template, meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from config import UserError, require
@@ -29,11 +31,21 @@ def refuse(message: str) -> NoReturn:
     raise UserError(message)
 
 
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for transformers' loss mask, and changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 @cache
 def compiled(source: str) -> tuple[Template, set[str]]:
     """The template, and the names that it reads. It is a stranger's program, which a sandbox keeps from Python."""
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
     )
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     helpers = {"raise_exception": refuse, "strftime_now": lambda layout: datetime.now().strftime(layout)}

@@ -4,6 +4,7 @@ The format is set out in docs/reference.md.
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,9 +17,15 @@ from zoo.blocks import BlockNetwork, Target
 from zoo.dflash import DFlash
 from zoo.llama import LanguageModel
 from zoo.lora_inject import LoRAInject
+from zoo.published_dflash import KIND as PUBLISHED
+from zoo.published_dflash import PublishedDFlash
 
 BUNDLED = checkpoint.BUNDLED.with_name("dflash.pt")
-NETWORKS = {"dflash": DFlash, "lora-inject": LoRAInject}
+NETWORKS: dict[str, Callable[..., BlockNetwork]] = {
+    "dflash": DFlash,
+    "lora-inject": LoRAInject,
+    PUBLISHED: PublishedDFlash,
+}
 BASELINES = ("untrained", "no-injection")
 
 
@@ -43,11 +50,13 @@ def fingerprint(model: LanguageModel) -> str:
     return digest.hexdigest()
 
 
-def new_network(cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = (), seed: int = 0) -> BlockNetwork:
-    """Untrained, on the target's device. The caller's random numbers are left as they were."""
+def new_network(
+    cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = (), seed: int = 0, **stored: object
+) -> BlockNetwork:
+    """On the target's device, and untrained unless `stored` has weights. The caller's random numbers stay."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return NETWORKS[cfg.drafter](cfg, target, taps).to(Target.of(target).embedding.device)
+        return NETWORKS[cfg.drafter](cfg, target, taps, **stored).to(Target.of(target).embedding.device)
 
 
 def pack(network: BlockNetwork, target_name: str, trained_on: str) -> checkpoint.Checkpoint:
@@ -57,27 +66,33 @@ def pack(network: BlockNetwork, target_name: str, trained_on: str) -> checkpoint
         "taps": list(network.taps),
         "target": target_name,
         "fingerprint": fingerprint(network.target.model),
-        "weights": {name: tensor.cpu() for name, tensor in network.state_dict().items()},
+        "weights": {name: tensor.cpu() for name, tensor in network.stored().items()},
         "merged": network.merged,
         "trained_on": trained_on,
+        **({"layout": network.layout} if isinstance(network, PublishedDFlash) else {}),
     }
 
 
 def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageModel, baseline: str = "") -> BlockNetwork:
-    trained_for = contents["target"]
-    require(
-        target is not None and contents["fingerprint"] == fingerprint(target),
-        f"the drafter {source} was trained for other weights ({Path(trained_for).name or trained_for} as it was then); "
-        f"use --ckpt {trained_for}, or train one for this model with distill.py",
-    )
+    if "fingerprint" in contents:  # a published folder has none
+        trained_for = contents["target"]
+        require(
+            contents["fingerprint"] == fingerprint(target),
+            f"the drafter {source} was trained for other weights ({Path(trained_for).name or trained_for} as it was "
+            f"then); use --ckpt {trained_for}, or train one for this model with distill.py",
+        )
     try:
-        taps = tuple(contents["taps"])
+        cfg, taps = DrafterConfig(**contents["drafter"]), tuple(contents["taps"])
+        weights = None if baseline == "untrained" else contents["weights"]
         require(all(0 <= tap <= target.cfg.n_layers for tap in taps), "a tap names no layer")
-        network = new_network(DrafterConfig(**contents["drafter"]), target, taps)
-        if contents["merged"]:
-            network.for_decoding()
-        if baseline != "untrained":
-            network.load_state_dict(contents["weights"])
+        if cfg.drafter == PUBLISHED:  # which may be too large to make first and fill afterwards
+            network = new_network(cfg, target, layout=contents["layout"], weights=weights)
+        else:
+            network = new_network(cfg, target, taps)
+            if contents["merged"]:
+                network.for_decoding()
+            if weights is not None:
+                network.load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError, UserError):
         raise UserError(f"the weights in {source} do not fit its configuration; copy or train it again") from None
     checkpoint.require_finite(network, source)

@@ -3,19 +3,43 @@
 import json
 from typing import Any
 
+import tokenizers
+
 from config import require
 from dataio.bpe import Tokenizer, parse_tokenizer
+
+ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+def add_listed_tokens(inner: tokenizers.Tokenizer, options: dict[str, Any], named: list[str], rows: int | None) -> None:
+    """Add the tokens that only tokenizer_config.json lists, in transformers' order, while the model has rows."""
+    listed = sorted((options.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
+    tokens = {entry["content"]: tokenizers.AddedToken(**entry) for _, entry in listed}
+    known = {token.content for token in inner.get_added_tokens_decoder().values()} | tokens.keys()
+    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
+    for name in (*named, *map(content_of, extra.values() if isinstance(extra, dict) else extra)):
+        if name not in known:
+            tokens[name] = tokenizers.AddedToken(name, special=True)
+    new = [name for name in tokens if inner.token_to_id(name) is None]
+    beyond = new[max(0, rows - inner.get_vocab_size()) :] if new and rows else []
+    inner.add_tokens([token for name, token in tokens.items() if name not in beyond])
+
+
+def content_of(token: str | dict[str, str]) -> str:
+    return token["content"] if isinstance(token, dict) else token
 
 
 class HubTokenizer(Tokenizer):
     def __init__(self, text: str, options: dict[str, Any], configs: list[dict[str, Any]], source: str) -> None:
         """`options` is tokenizer_config.json; `configs` are config.json and generation_config.json."""
-        super().__init__(parse_tokenizer(text, source))
+        inner = parse_tokenizer(text, source)
+        named = {f"{role}_token": options.get(f"{role}_token") for role in ROLES}
+        self.named = {name: content_of(token) for name, token in named.items() if token}
+        add_listed_tokens(inner, options, list(self.named.values()), configs[0].get("vocab_size") if configs else None)
+        super().__init__(inner)
         decoder = json.dumps(json.loads(text).get("decoder"), ensure_ascii=False)
-        require(self.byte_level or "▁" in decoder, f"the tokenizer of {source} is neither byte-level nor SentencePiece")
+        require(self.byte_level or "▁" in decoder, "its tokenizer is neither byte-level nor SentencePiece")
         self.inner.encode_special_tokens = options.get("split_special_tokens", False)  # as transformers does
-        named = {name: options.get(name) for name in ("bos_token", "eos_token", "unk_token", "pad_token")}
-        self.named = {name: t["content"] if isinstance(t, dict) else t for name, t in named.items() if t}
         self.bos_id, self.eos_id = (
             self.inner.token_to_id(self.named.get(f"{end}_token", "")) for end in ("bos", "eos")
         )

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from config import require
+from config import UserError, require
 from dataio import checkpoint, drafter_file, hub
 from dataio.bpe import Tokenizer
+from dataio.hub_files import Repository, files_at, other_layout
 from zoo.blocks import BlockNetwork
 from zoo.llama import LanguageModel
 
@@ -19,14 +20,16 @@ def default_model() -> str:
 def is_hugging_face(name: object) -> bool:
     path = Path(str(name)).expanduser()
     if path.exists():
-        return (path / "config.json").is_file()
-    looks_like_a_file = path.suffix in (".pt", ".pth", ".json", ".gguf", ".bin", ".safetensors") or path.parent.is_dir()
+        files = files_at(path)
+        return "config.json" in files or bool(other_layout(files)) and not {"best.pt", "last.pt"} & set(files)
+    suffixes, our_folders = (".pt", ".pth", ".json", ".gguf", ".bin", ".safetensors"), ("checkpoints", "exported")
+    looks_like_a_file = path.suffix in suffixes or path.parent.name in our_folders
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name), re.ASCII)) and not looks_like_a_file
 
 
 def open_tokenizer(name: object) -> Tokenizer:
     if is_hugging_face(name):
-        return hub.load_tokenizer(hub.Repository(str(name)))
+        return hub.load_tokenizer(Repository(str(name)))
     file = checkpoint.locate(name, names=("tokenizer.json", "best.pt", "last.pt"))
     if file.suffix == ".json":
         return Tokenizer.from_json(file.read_text("utf-8-sig", "replace"), file)
@@ -57,23 +60,35 @@ def open_model(
     return model, tokenizer, contents
 
 
+def is_block_drafter(name: str) -> bool:
+    path = drafter_file.split_name(name)[0]
+    return hub.is_drafter(path) if is_hugging_face(path) else "drafter" in checkpoint.read_any(path)
+
+
+def read_drafter(path: str, target: LanguageModel | None) -> checkpoint.Checkpoint:
+    """The contents of one of our files, or the same from a published drafter's folder."""
+    return hub.load_drafter(path, target) if target and is_hugging_face(path) else checkpoint.read_any(path)
+
+
 def open_draft_model(
     name: str, target_tokenizer: Tokenizer, target: LanguageModel | None = None
 ) -> LanguageModel | BlockNetwork:
     """A smaller model, or a block drafter's network on top of `target`."""
     mismatch = f"--draft {name} has another vocabulary than the model; use one with the same tokenizer"
+    no_baseline = f"--draft {name}: only a block drafter has that baseline"
     path, baseline = drafter_file.split_name(name)
-    if is_hugging_face(name):
+    if is_hugging_face(path) and not hub.is_drafter(path):
+        require(not baseline, no_baseline)
         require(open_tokenizer(name).same_vocabulary(target_tokenizer), mismatch)  # before any weights are fetched
-        model = open_model(name)[0]
-    else:
-        known = path == "bundled" or Path(path).expanduser().exists()
-        require(known, f"--draft {name} is not mtp, ngram, dflash, an existing file or a Hugging Face id")
-        contents = checkpoint.read_any(path)
-        if "drafter" in contents:
-            return drafter_file.unpack(contents, name, target, baseline).for_decoding()
-        require(not baseline, f"--draft {name}: only a block drafter has that baseline")
-        model, tokenizer = checkpoint.unpack(contents, name)
-        require(tokenizer.same_vocabulary(target_tokenizer), mismatch)
-    require(model.cfg.vocab_size >= target_tokenizer.vocab_size, mismatch)
+        return open_model(name)[0]
+    known = path == "bundled" or Path(path).expanduser().exists() or is_hugging_face(path)
+    require(known, f"--draft {name} is not mtp, ngram, dflash, an existing file or a Hugging Face id")
+    contents = read_drafter(path, target)
+    if "drafter" in contents:
+        if target is None:
+            raise UserError(f"the block drafter {name} needs the model that it drafts for; pass that as the target")
+        return drafter_file.unpack(contents, name, target, baseline).for_decoding()
+    require(not baseline, no_baseline)
+    model, tokenizer = checkpoint.unpack(contents, name)
+    require(tokenizer.same_vocabulary(target_tokenizer), mismatch)
     return model

@@ -25,6 +25,8 @@ class Completion:
         self.seconds = 0.0
         self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # waits for a character's last byte
         self.held = ""  # text that may yet turn out to be the start of a stop string
+        # A special token adds nothing to the text, unless a stop string spells it.
+        self.in_stops = {i for i, added in tokenizer.added.items() if any(added.content in stop for stop in cfg.stop)}
         # SentencePiece spells a text's first word with a space that is not part of the text.
         self.drop_space = not tokenizer.byte_level and not any(map(tokenizer.visible, prompt_ids))
 
@@ -49,7 +51,8 @@ class Completion:
         if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
             self.finish_reason = "eos"
             return ""
-        text = self.held + self.utf8.decode(self.tokenizer.visible(token))
+        spell = self.tokenizer.spelling if token in self.in_stops else self.tokenizer.visible
+        text = self.held + self.utf8.decode(spell(token))
         if self.drop_space and text:
             text, self.drop_space = text.removeprefix(" "), False
 

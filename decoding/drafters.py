@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from decoding.engine import States, as_batch, as_engine
@@ -56,8 +57,13 @@ class ModelDrafter(Drafter):
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         while len(history) <= self.context:  # past its own context it has nothing to offer
-            _, logits = self.model.step(history.tokens[self.cache.length :], self.cache, 1, top=history.top)
-            q = probabilities(logits[0], history)
+            tokens, rows = history.tokens[self.cache.length :], self.model.cfg.vocab_size
+            if rows >= history.vocab_size:
+                logits = self.model.step(tokens, self.cache, 1, top=history.top).logits[0]
+            else:  # the target has added tokens, which this model reads as token 0 and ranks last
+                logits = self.model.step([token if token < rows else 0 for token in tokens], self.cache, 1).logits[0]
+                logits = np.pad(logits, (0, history.vocab_size - rows), "minimum")
+            q = probabilities(logits, history)
             yield rng.choose(q, len(history)), q
 
 

@@ -73,3 +73,38 @@ def test_gguf_holds_the_absorbed_attention():
     assert torch.equal(rebuilt, ours.blocks[1].attn.kv_up.weight)
     assert reader.fields["deepseek2.attention.key_length"].contents() == 24
     assert len(reader.fields["tokenizer.ggml.tokens"].contents()) == TOKENIZER.vocab_size
+
+
+@pytest.mark.parametrize(
+    ("changes", "groups"),
+    [
+        ({"n_groups": 2, "n_active_groups": 2}, [0, 0]),
+        ({"n_experts": 1, "n_active": 1}, [0, 0]),
+        ({"n_groups": 3, "n_active_groups": 2}, [3, 2]),
+    ],
+)
+def test_gguf_names_groups_only_where_they_limit_the_choice(changes, groups):
+    """llama.cpp asserts that there are more experts than groups, and more groups than active ones."""
+    gguf = pytest.importorskip("gguf")
+    exported(format="gguf", norm_eps=1e-6, **changes)
+    fields = gguf.GGUFReader("out").fields
+    assert [fields[f"deepseek2.expert_group{part}_count"].contents() for part in ("", "_used")] == groups
+
+
+@pytest.mark.parametrize("changes", [{"n_layers": 26}, {"n_layers": 27}, {"n_experts": 1025}])
+def test_a_gguf_that_llama_cpp_would_reject_is_not_written(changes):
+    pytest.importorskip("gguf")
+    with pytest.raises(UserError, match="llama.cpp.*use --format hf"):
+        exported(format="gguf", norm_eps=1e-6, **changes)
+    assert not Path("out").exists()
+
+
+def test_a_tied_table_under_the_heads_name_or_both():
+    safetensors = pytest.importorskip("safetensors.torch")
+    ours, weights = exported(), safetensors.load_file("out/model.safetensors")
+    weights = {name: weight.clone() for name, weight in weights.items()}
+    table = weights.pop("model.embed_tokens.weight")
+    for tables, head in [({}, table), ({"model.embed_tokens.weight": table}, -table)]:
+        safetensors.save_file(weights | tables | {"lm_head.weight": head}, "out/model.safetensors")
+        again = load_model("out", "cpu")[0]
+        assert again.embed.weight.equal(ours.embed.weight) and again.head.weight.equal(head)

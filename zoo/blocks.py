@@ -11,6 +11,7 @@ pass drafts them all. Training packs many blocks into one pass; decoding is the 
 The shape alphabet is model.py's, with n blocks of k slots.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -55,12 +56,22 @@ class BlockNetwork(nn.Module):
     n_layers: int
     weights_per_layer: int
 
-    def __init__(self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...]) -> None:
+    def __init__(
+        self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...], mask_token: int | None = None
+    ) -> None:
+        """The mask's embedding is learnt, unless it is to be that of `mask_token`."""
         super().__init__()
         self.cfg, self.target, self.taps = cfg, Target.of(target), taps
         self.injected = True  # False hides the context, as a baseline
         self.merged = False
-        self.mask_embedding = nn.Parameter(self.target.embedding.mean(0, dtype=torch.float32))
+        if mask_token is None:
+            self.mask_embedding = nn.Parameter(self.target.embedding.mean(0, dtype=torch.float32))
+        else:
+            self.register_buffer("mask_embedding", self.target.embedding[mask_token].float().clone(), persistent=False)
+
+    def stored(self) -> Mapping[str, Tensor]:
+        """What its file holds."""
+        return self.state_dict()
 
     def remember(self, states: Tensor, rope: Tensor) -> list[Tensor]:
         """From the target's tapped states [b, t, taps, d] to each layer's cache rows for them."""
