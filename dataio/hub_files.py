@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import filter as matching
 from functools import cache
 from pathlib import Path
@@ -50,18 +50,21 @@ def the_hub(name: str) -> Iterator[ModuleType]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{name} is neither a path here nor a public model on Hugging Face; check the name") from None
     except Exception as error:  # the HTTP client has exceptions of its own
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:100]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].partition(". ")[0][:160]
         raise UserError(
-            f"cannot fetch {name} ({cause}), and it is no path here; check the name and the connection"
+            f"{name} is not a path here, and we cannot fetch it ({cause}); check the name and the connection"
         ) from None
 
 
 class LateBar(tqdm):
     """Shown only after two seconds, so that files which are cached already make no noise."""
 
+    opened = ExitStack()  # huggingface_hub leaves its bars open, which would push later ones down the screen
+
     def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
         options["delay"] = 2
         super().__init__(*args, **options)
+        self.opened.callback(self.close)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if self.format_dict["elapsed"] >= 2:
@@ -71,7 +74,7 @@ class LateBar(tqdm):
 @cache
 def snapshot(name: str, files: tuple[str, ...], revision: str | None = None) -> Path:
     """The cache's folder for an id, with those of the files that exist. Without the Hub, it is what was cached."""
-    with the_hub(name) as hub:
+    with the_hub(name) as hub, LateBar.opened:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(files), tqdm_class=LateBar))
 
 
