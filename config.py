@@ -122,7 +122,7 @@ class SpecConfig(Settings):
 
     spec: bool = option(False, "draft several tokens, and verify them in one pass")
     draft: str | None = option(
-        None, "mtp, ngram, dflash, a drafter's file or id, or a smaller model (default: mtp, or ngram with no MTP head)"
+        None, "mtp, ngram, dflash, a drafter's file or a smaller model (default: mtp, or ngram with no MTP head)"
     )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
     verify: str | None = option(
