@@ -67,9 +67,14 @@ class ModelDrafter(Drafter):
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """Stopping early is exact, as it depends only on drafts that are all handed over to be verified."""
-        confidence, top = 1.0, None if self.min_confidence else history.top
+        confidence, top, rows = 1.0, None if self.min_confidence else history.top, self.model.cfg.vocab_size
         while len(history) <= self.context and confidence >= self.min_confidence:
-            (logits,) = self.model.step(history.tokens[self.cache.length :], self.cache, 1, top=top).logits
+            tokens = history.tokens[self.cache.length :]
+            if rows >= history.vocab_size:
+                (logits,) = self.model.step(tokens, self.cache, 1, top=top).logits
+            else:  # the target has added tokens, which this model reads as token 0 and ranks last
+                (logits,) = self.model.step([token if token < rows else 0 for token in tokens], self.cache, 1).logits
+                logits = np.pad(logits, (0, history.vocab_size - rows), "minimum")
             q = probabilities(logits, history)
             if self.min_confidence and isinstance(logits, np.ndarray):
                 confidence /= np.exp(logits - logits.max()).sum()  # times the softmax of its best token
