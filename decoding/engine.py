@@ -143,7 +143,7 @@ class TorchEngine(Engine):
 
 
 # What torch takes on two CPU cores, in microseconds. A small model waits for Python to call operators.
-PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 150, 450, 20
+PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 600, 500, 15
 PER_WEIGHT, PER_TOKEN_AND_WEIGHT = 1.5e-4, 0.2e-4
 
 

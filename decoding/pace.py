@@ -12,7 +12,7 @@ from decoding.interfaces import Drafter, Model, Round, UserDrafter
 from zoo.blocks import BlockNetwork
 
 LONGEST, LONGEST_IF_SURE = 8, 16
-PER_ROUND = 30  # microseconds of Python in a round with drafts, beside its steps
+PER_ROUND = 10  # microseconds of Python in a round with drafts, beside its steps
 
 
 class Pace(Protocol):
@@ -58,8 +58,10 @@ class AutoPace:
         best, best_rate, tokens = 0, (1 - self.TOLERANCE) / self.costs[0], 1.0
         for n in range(1, len(self.costs)):
             tokens = 1 + acceptance * tokens
-            if tokens / self.costs[n] > best_rate:
-                best, best_rate = n, tokens / self.costs[n]
+            if (rate := tokens / self.costs[n]) > best_rate:
+                best, best_rate = n, rate
+            elif best:  # past the peak
+                break
         return best
 
     def next_length(self) -> int:
@@ -84,10 +86,10 @@ class AutoPace:
 
 
 class ConfidencePace(AutoPace):
-    """For a drafter that ends a round by itself. If drafting pays at all, it may go on for as long as it is sure."""
+    """For a drafter that ends a round by itself. While it is sure, it may go to twice the best fixed length."""
 
     def next_length(self) -> int:
-        return len(self.costs) - 1 if self.length else super().next_length()
+        return min(2 * self.length, len(self.costs) - 1) or super().next_length()
 
 
 def choose_pace(

@@ -17,7 +17,7 @@ from engines.errors import ModelEdited, NotCompiled
 from model import DeepSeekFlashMini
 from zoo.blocks import BlockNetwork
 
-COMPILE_SECONDS = 20  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
+COMPILE_SECONDS = 15  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
 
 
 class Job(NamedTuple):

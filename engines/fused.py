@@ -22,10 +22,10 @@ MOST_CANDIDATES = 256  # with a larger top-k, whole rows are returned
 NO_TOKENS, NO_LOGITS = np.empty((0, 0), np.int64), np.empty((0, 0))
 
 # What a step takes on two cores with AVX-512, in microseconds. benchmarks/steps.py measures the same.
-PER_STEP, PER_ROW = 25, 30  # of Python, for the call and for sampling from each row of logits
+PER_STEP, PER_ROW = 20, 15  # of Python, for the call and for sampling from each row of logits
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
-PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 3e-5, 3e-5
-PER_BYTE = 2.8e-5  # from memory
+PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 5.9e-5, 2.2e-5
+PER_LAYER, PER_BYTE = 50, 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 0.9e-5 * 16 / LANES
 PER_INTEGER_PRODUCT = (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
 
@@ -107,14 +107,14 @@ class Fused(Engine):
         return np.asarray(self.logits(as_floats(states), None, self.head_weights))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        cfg, size = self.cfg, self.head_weights.itemsize
-        weights = (1 if mtp else cfg.n_layers) * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
-        if weights * size < CACHE_BYTES:  # the two cores share the tokens
-            kernels = weights * (PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * math.ceil(tokens / 2))
-        else:  # memory and arithmetic overlap, though not perfectly
-            per_product = PER_INTEGER_PRODUCT if size == 1 else PER_FLOAT_PRODUCT
-            kernels = weights * math.hypot(PER_BYTE * size, per_product * tokens)
-        return PER_STEP + PER_ROW * tokens + kernels
+        cfg, size, python = self.cfg, self.head_weights.itemsize, PER_STEP + PER_ROW * tokens
+        layers, head = 1 if mtp else cfg.n_layers, cfg.vocab_size * cfg.dim
+        weights = layers * cfg.active_weights_per_layer + head
+        if weights * size < CACHE_BYTES:  # the cores share the head, and the second core takes a second token
+            return python + (weights - head / 2) * (PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * max(0, tokens - 2))
+        # Memory and arithmetic overlap, though not perfectly.
+        per_product = PER_INTEGER_PRODUCT if size == 1 else PER_FLOAT_PRODUCT
+        return python + layers * PER_LAYER + weights * math.hypot(PER_BYTE * size, per_product * tokens)
 
     def checked(self, taps: tuple[int, ...]) -> tuple[int, ...]:
         require(all(0 <= tap <= self.cfg.n_layers for tap in taps), f"taps must be from 0 to {self.cfg.n_layers}")

@@ -108,6 +108,9 @@ def matmul(part: int, parts: int, x: Array, w: Array, out: Array) -> None:
         for row in range(begin, end):
             second = row + third if row + third < count else row  # a tile that is short of rows repeats one
             token, rows = first, (row, second, second + third if second + third < count else row)
+            if tokens == 1:  # the commonest case skips the choice of tiles, which short rows would feel
+                tile(x, w, out, 0, rows, 1)
+                continue
             while token < last:
                 left = last - token
                 if left == 1:

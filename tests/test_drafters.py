@@ -141,7 +141,7 @@ def test_auto_length_follows_acceptance():
     def run(drafter):
         target = reciting([1], 8)
         target.cfg.n_layers = 20  # so that a draft is cheap beside it
-        return complete(generator_for(target, TOKENS, drafter), temperature=0, draft="other", max_new_tokens=250)
+        return complete(generator_for(target, TOKENS, drafter), draft="other", max_new_tokens=250)
 
     assert run(reciting([1], 8))["accept_length"] > 6
     assert run(reciting([2], 8))["drafted"] < 60
@@ -152,7 +152,7 @@ def test_auto_length_rests_ever_longer_and_wakes_when_the_text_changes():
     target.cfg.n_layers, target.cfg.max_seq_len = 20, 2000
     drafter = reciting([2], 8)
     drafter.cfg.max_seq_len = 2000
-    completion = generator_for(target, TOKENS, drafter).stream([1], temperature=0, draft="other", max_new_tokens=1500)
+    completion = generator_for(target, TOKENS, drafter).stream([1], draft="other", max_new_tokens=1500)
     completion.finish()
     waits = np.diff([before for before, drafted, _ in completion.rounds if drafted and before < 900])
     assert waits[-1] > 3 * waits[waits > 1][0]
@@ -160,7 +160,9 @@ def test_auto_length_rests_ever_longer_and_wakes_when_the_text_changes():
 
 
 def test_a_drafter_that_is_right_but_too_dear_gets_only_trials():
-    generator = generator_for(reciting([1], 8), TOKENS)  # it drafts for itself
+    drafter = reciting([1], 8)
+    drafter.cfg.n_layers = 2  # to the target's one
+    generator = generator_for(reciting([1], 8), TOKENS, drafter)
     assert 0 < complete(generator, draft="other", max_new_tokens=200)["drafted"] < 5
 
 
@@ -168,9 +170,23 @@ def test_auto_length_asks_the_engine_what_a_verify_pass_costs():
     def length(extra_token):
         target = TorchEngine(random_model(ODD))
         target.cost = lambda tokens: 1e4 * (1 + extra_token * (tokens - 1))
-        return choose_pace("auto", target, NgramDrafter(target, 8)).next_length()
+        return choose_pace("auto", target, NgramDrafter(target, 8)).best_length(0.8)
 
     assert length(0) == 8 > length(0.3) > length(1) == 0
+
+
+def test_a_greedy_draft_model_ends_a_round_once_it_is_unsure():
+    def first_round(confidence, **options):
+        target = reciting([1], 8)
+        target.cfg.n_layers = 50
+        generator = generator_for(target, TOKENS, constant_table([confidence, *[(1 - confidence) / 6] * 6]))
+        completion = generator.stream([1], **{"temperature": 0, "draft": "other", "max_new_tokens": 30} | options)
+        assert completion.finish()["text"] == "a" * 30
+        return completion.rounds[0][1]
+
+    assert [first_round(confidence) for confidence in (0.3, 0.7, 0.999)] == [1, 3, 16]  # 0.7³ is the first below 0.4
+    assert first_round(0.3, draft_length=5) == 5
+    assert first_round(0.3, temperature=1) == 8
 
 
 def test_a_row_of_p_is_computed_only_if_it_is_read(monkeypatch):
