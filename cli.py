@@ -64,7 +64,7 @@ def argument_for(spec: Any, default: Any) -> dict[str, Any]:
     }
     if "text" in spec.metadata:
         argument["type"] = text_argument
-    if isinstance(spec.default, tuple):
+    if isinstance(spec.default, tuple) or "repeatable" in spec.metadata:
         argument |= {"action": "extend", "nargs": "+"} if "nargs" in spec.metadata else {"action": "append"}
     return argument
 

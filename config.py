@@ -122,7 +122,7 @@ class SpecConfig(Settings):
 
     spec: bool = option(False, "draft several tokens, and verify them in one pass")
     draft: str | None = option(
-        None, "mtp, ngram, dflash, a drafter's file or a smaller model (default: mtp, or ngram with no MTP head)"
+        None, "mtp, ngram, dflash, a drafter's file, a smaller model or your own .py file (default: mtp, else ngram)"
     )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
     verify: str | None = option(
@@ -172,6 +172,7 @@ class LoadConfig(Settings):
     )
     attn: str | None = option(None, "run model.py by this path (default: absorb)", choices=("naive", "absorb"))
     quantize: str | None = option(None, "round the weights: faster, but it changes the output", choices=("int8",))
+    draft_as_stored: bool = option(False, "do not round a Llama-family draft model to int8, as the fused engine would")
 
 
 # ---- train.py ------------------------------------------------------------------------------------
@@ -308,14 +309,24 @@ class EvalConfig(Settings):
     )
     num_samples: int | None = option(None, "use the first N prompts of each benchmark (default: all)", min=1)
     quick: bool = option(False, "the same as --num-samples 20")
-    block_size: int | None = option(
-        None, "drafts + 1 (default: a block drafter's own, else 5)", min=2, max=MAX_DRAFTS + 1
+    block_size: int | list[int] | None = option(
+        None, "drafts + 1; one or several (default: a block drafter's own, else 5)", nargs="+", repeatable=True
     )
     chat: bool | None = option(None, "use the model's chat template (default: if it has one)")
     data_dir: str = option("data", "where benchmark files are looked for, and downloaded to")
     out: str = option("results", "folder for the results")
     baselines: bool = option(False, "also run each block drafter untrained, and with no injection")
+    temperature: tuple[float, ...] = option((), f"one or several (default: {SampleConfig.temperature})", nargs="+")
+    spread: bool = option(False, "take the prompts from each category in turn, and not in the file's order")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not (self.quick and self.num_samples), "give --quick or --num-samples, not both")
+        for size in self.block_sizes:
+            fits = isinstance(size, int) and 2 <= size <= MAX_DRAFTS + 1
+            require(fits, f"--block-size is {size!r} but must be from 2 to {MAX_DRAFTS + 1}")
+
+    @property
+    def block_sizes(self) -> list[int]:
+        sizes = self.block_size if isinstance(self.block_size, list | tuple) else [self.block_size]
+        return [size for size in dict.fromkeys(sizes) if size is not None]

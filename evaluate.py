@@ -1,17 +1,16 @@
 """Measure drafters: accepted length, speed-up and accuracy, beside plain decoding on the same prompts.
 
-    python evaluate.py --draft mtp ngram dflash
+    python evaluate.py --ckpt bundled --draft mtp ngram dflash
+    python evaluate.py --draft mtp my_drafter.py --block-size 2 4 8 --temperature 0 1
     python evaluate.py --draft checkpoints/dflash/step-*.pt
     python evaluate.py --draft checkpoints/dflash --baselines
     python evaluate.py --ckpt HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --benchmarks gsm8k humaneval mtbench --quick --temperature 0
+        --benchmarks gsm8k humaneval mtbench --quick --spread --temperature 0
 
 Each sample is saved as it finishes. After an interruption the same command carries on.
 """
 
-import hashlib
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -23,45 +22,32 @@ from dataio import checkpoint
 from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_hugging_face
 from dataio.prompts import tokenise_prompt
-from dataio.saving import append_line, recover_lines
 from decoding.interfaces import UserDrafter
 from engines import Job
-from evaluation import report, scoring
-from evaluation.prompt_sets import Question, load_questions, request_for
+from evaluation import conditions, report, scoring
+from evaluation.prompt_sets import Question, load_questions, request_for, spread
+from evaluation.results import PLAIN, Journal, Subject, block_size, write_result
+from evaluation.stopwatch import Stopwatch
 from generate import DRAFTERS, Generator
 
-PLAIN = ""  # in place of a drafter's name
 
-
-class Journal:
-    """Finished samples, one on each line, in a file named after everything that they depend on."""
-
-    def __init__(self, out: Path, identity: object) -> None:
-        self.path = out / f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.jsonl"
-        entries = list(recover_lines(self.path))
-        self.done = {tuple(entry["key"]): entry["runs"] for entry in entries}
-        # The default engine changes once its kernels are cached, and one result must not mix two.
-        self.engines = {entry["key"][0]: entry.get("engine") for entry in entries}
-        if self.done:
-            note(f"carrying on from the {len(self.done)} samples in {self.path}")
-
-    def add(self, key: tuple[str, str, int], runs: dict[str, scoring.Sample] | None, engine: str) -> None:
-        append_line(self.path, {"key": key, "engine": engine, "runs": runs})
-        self.done[key] = runs
-
-
-@dataclass
-class Subject:
-    """One model, and how it is asked."""
-
-    name: str
-    drafters: list[str]
-    chat: bool
-    about: dict[str, Any]
-    lengths: dict[str, int] = field(default_factory=dict)  # of the drafters that keep to their own
-
-    def speculation(self, drafter: str, shared: dict[str, Any]) -> dict[str, Any]:
-        return shared | {"draft_length": self.lengths.get(drafter, shared["draft_length"])}
+def timed_turn(generator: Generator, ids: list[int], index: int, options: dict[str, Any]) -> dict[str, Any]:
+    make_drafter = generator.drafter
+    with Stopwatch() as watch:
+        watch.replace(generator, "drafter", lambda *args: watch.drafting(make_drafter(*args)))
+        watch.replace(generator.runner, "step", watch.timed("verify_seconds", generator.runner.step))
+        completion = generator.stream(ids, index, **options)
+        completion.tokens = watch.after_prefill(completion.tokens)
+        meta = completion.finish()
+    return {
+        "drafter": options.get("draft"),
+        "block_size": block_size(options.get("draft_length")),
+        **{key: meta[key] for key in ("text", "ids", "finish_reason", "seconds")},
+        **watch.seconds,
+        "drafted": [drafted for _, drafted, _ in completion.rounds],
+        "accepted": [accepted for _, _, accepted in completion.rounds],
+        "rounds": completion.rounds,
+    }
 
 
 def answer(
@@ -77,45 +63,9 @@ def answer(
         if len(ids) >= generator.context:
             return None
         for name, turns in runs.items():
-            options = sampling if name == PLAIN else sampling | subject.speculation(name, speculation) | {"draft": name}
-            completion = generator.stream(ids, index, **options)
-            meta = completion.finish()
-            turns.append(
-                {key: meta[key] for key in ("text", "ids", "seconds", "finish_reason")} | {"rounds": completion.rounds}
-            )
+            options = sampling if name == PLAIN else sampling | subject.speculation(name, speculation)
+            turns.append({"prompt": request} | timed_turn(generator, ids, index, options))
     return runs
-
-
-def write_result(
-    subject: Subject, drafter: str, benchmarks: dict[str, list[Question]], journal: Journal,
-    settings: dict[str, Any], stem: str,
-) -> list[report.Row]:  # fmt: skip
-    """The JSON file of one model with one drafter."""
-    settings = subject.speculation(drafter, settings)
-    settings["block_size"] = None if settings["draft_length"] == "auto" else int(settings["draft_length"]) + 1
-    result = {"model": subject.name, "drafter": drafter, "block_size": settings["block_size"], "complete": True}
-    result["settings"] = settings | subject.about | {"chat": subject.chat}
-    for name, questions in benchmarks.items():
-        keys = {(subject.name, name, index): question for index, question in enumerate(questions)}
-        tried = [(question, journal.done[key]) for key, question in keys.items() if key in journal.done]
-        references = [question.reference or "" for question, runs in tried if runs]
-        ours, plain = ([runs[who] for _, runs in tried if runs] for who in (drafter, PLAIN))
-        result["complete"] &= len(tried) == len(questions)
-        result[name] = figures = scoring.figures(ours, plain, greedy=not settings["temperature"])
-        figures["num_too_long"] = len(tried) - len(ours)
-        figures["num_cut_short"] = sum(turns[-1]["finish_reason"] in ("length", "context") for turns in ours)
-        if name == "gsm8k":
-            if figures["num_cut_short"]:
-                note(f"{figures['num_cut_short']} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
-            figures["accuracy"], figures["plain"]["accuracy"] = (scoring.accuracy(x, references) for x in (ours, plain))
-        if name == "humaneval":
-            with open(f"{stem}-humaneval.jsonl", "w", encoding="utf-8") as file:
-                for task, (turn,) in zip(references, ours, strict=True):
-                    code = scoring.code_completion(turn["text"], subject.chat)
-                    print(json.dumps({"task_id": task, "completion": code}), file=file)
-    Path(f"{stem}.json").write_text(json.dumps(result, indent=2), "utf-8")
-    note(f"wrote {stem}.json")
-    return [(subject.name, drafter, name, result[name]) for name in benchmarks]
 
 
 def fresh_stem(out: Path) -> Path:
@@ -127,13 +77,16 @@ def fresh_stem(out: Path) -> Path:
 
 def changed_at(name: str) -> list[int]:
     """So that samples from a checkpoint's earlier self are not taken for its own. A typo fails here, early."""
+    if name.endswith(".py"):
+        return [path.stat().st_mtime_ns] if (path := Path(name).expanduser()).is_file() else []
     if is_hugging_face(name):
         return [file.stat().st_mtime_ns for file in sorted(Path(name).expanduser().glob("*.safetensors"))]
     return [] if name in DRAFTERS else [checkpoint.locate(split_name(name)[0]).stat().st_mtime_ns]
 
 
 def is_block_drafter(name: str) -> bool:
-    return name not in DRAFTERS and not is_hugging_face(name) and "drafter" in checkpoint.read_any(split_name(name)[0])
+    is_file = name not in DRAFTERS and not name.endswith(".py") and not is_hugging_face(name)
+    return is_file and "drafter" in checkpoint.read_any(split_name(name)[0])
 
 
 def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
@@ -144,54 +97,95 @@ def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
 
     names = list(cfg.draft or [generator.default_drafter])
     if cfg.baselines:
-        blocks = [name for name in names if longest(name) and not split_name(name)[1]]
+        blocks = [
+            name for name in names if longest(name) and name in generator.draft_models and not split_name(name)[1]
+        ]
         require(blocks, "--baselines is for block drafters, and --draft names none")
         names += [f"{name}:{baseline}" for name in blocks for baseline in BASELINES]
     return {name: longest(name) for name in names}
 
 
+def subject_for(model: str, generator: Generator, cfg: EvalConfig, length: str | int | None) -> Subject:
+    """Loads, checks and warms up the drafters before any clock starts. `length` is that of --draft-length."""
+    launcher, chat = generator.launcher, bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
+    about = {"engine": generator.engine, "quantize": launcher.quantize}
+    subject = Subject(model, [], chat, about | {"precision": conditions.precision(generator.runner, launcher)})
+    for draft, longest in line_up(generator, cfg).items():
+        for size in cfg.block_sizes:
+            most = (longest or size) + 1
+            require(size <= most, f"--block-size {size} is more than {draft} can draft; lower it to {most} or less")
+        generator.stream(
+            "Hello", draft=draft, max_new_tokens=4, draft_length=length if block_size(length) else 1
+        ).finish()
+        runner = generator.runner if draft == "mtp" else generator.draft_models.get(draft)
+        subject.precisions[draft] = conditions.precision(runner, launcher) if runner else None
+        if draft != "mtp" and subject.precisions[draft] == "int8":
+            note(f"{draft} is rounded to int8, which may lower its accepted length; --draft-as-stored turns that off")
+        if len(cfg.block_sizes) > 1:
+            subject.lengths |= {f"{draft}@{size}": size - 1 for size in cfg.block_sizes}
+            subject.drafts |= {f"{draft}@{size}": draft for size in cfg.block_sizes}
+        else:
+            subject.drafts[draft] = draft
+            if longest and not (cfg.block_size or length):
+                subject.lengths[draft] = longest
+    return replace(subject, drafters=list(subject.drafts), about=subject.about | conditions.machine(generator.device))
+
+
+def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
+    everything = load_questions(name, Path(cfg.data_dir).expanduser())
+    chosen = (spread(everything) if cfg.spread else everything)[: 20 if cfg.quick else cfg.num_samples]
+    covered, categories = (len({question.category for question in questions}) for questions in (chosen, everything))
+    if covered < categories:
+        remedy = f"use {'' if cfg.spread else '--spread, and '}{categories} prompts or more"
+        note(f"the {len(chosen)} prompt(s) of {name} cover {covered} of its {categories} categories; {remedy}")
+    return chosen
+
+
 def main(argv: list[str] | None = None) -> None:
     flags = cli.Flags(__doc__, EvalConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
-    cfg, sampling = flags.build(EvalConfig), asdict(flags.build(SampleConfig))
+    cfg, length = flags.build(EvalConfig), flags.values.get("draft_length")
+    temperatures = list(dict.fromkeys(cfg.temperature or [SampleConfig.temperature]))
+    common = SampleConfig(**{name: value for name, value in flags.given(SampleConfig).items() if name != "temperature"})
+    samplings = [asdict(replace(common, temperature=temperature)) for temperature in temperatures]
     load = {name: value for name, value in flags.given(LoadConfig).items() if name != "ckpt"}
-    require(not (cfg.block_size and "draft_length" in flags.values), "give --block-size or --draft-length, not both")
-    length = flags.values.get("draft_length", (cfg.block_size or 5) - 1)
-    speculation = {"draft_length": length, "verify": flags.values.get("verify", "rejection")}
+    require(not cfg.block_size or length is None, "give --block-size or --draft-length, not both")
+    shared = flags.values.get("draft_length", (cfg.block_sizes or [5])[0] - 1)
+    speculation = {"draft_length": shared, "verify": flags.values.get("verify", "rejection")}
     SpecConfig(**speculation)
-    settings = sampling | speculation | {"block_size": None if length == "auto" else int(length) + 1}
-    chosen = bool(cfg.block_size or "draft_length" in flags.values)
+    settings = samplings[0] | speculation | {"block_size": block_size(shared)}
 
-    limit, data_dir, out = (
-        20 if cfg.quick else cfg.num_samples,
-        Path(cfg.data_dir).expanduser(),
-        Path(cfg.out).expanduser(),
-    )
-    benchmarks = {name: load_questions(name, data_dir)[:limit] for name in cfg.benchmarks or ["stories"]}
-    models = list(dict.fromkeys(cfg.ckpt or [default_model()]))
+    benchmarks = {name: choose_questions(name, cfg) for name in cfg.benchmarks or ["stories"]}
+    models, out = list(dict.fromkeys(cfg.ckpt or [default_model()])), Path(cfg.out).expanduser()
     out.mkdir(parents=True, exist_ok=True)
+    # Each later part is added only where it matters, so that an older version's journal is still found.
     ages = [changed_at(name) for name in (*models, *cfg.draft)]
     identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
-    journal = Journal(out, (*identity, cfg.baselines, chosen) if any(map(is_block_drafter, cfg.draft)) else identity)
+    if cfg.baselines or any(name.endswith(".py") or is_block_drafter(name) for name in cfg.draft):
+        identity += (cfg.baselines, bool(cfg.block_size or length))
+    systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
+    later = (temperatures[1:], cfg.block_sizes[1:], systems)
+    journal = Journal(out, identity + later if any(later) else identity)
 
     turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)
-    job = Job(requests=turns * (1 + max(1, len(cfg.draft))), tokens=sampling["max_new_tokens"])
+    runs_each = len(samplings) * (1 + max(1, len(cfg.draft)) * max(1, len(cfg.block_sizes)))
+    job = Job(requests=turns * runs_each, tokens=common.max_new_tokens)
     subjects, stem = [], fresh_stem(out)
     try:
         for model in models:
             generator = Generator.load(model, job=job, **{"engine": journal.engines.get(model)} | load)
-            chat = bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
-            drafters = line_up(generator, cfg)
-            about = {"engine": generator.engine, "device": str(generator.device), "quantize": load.get("quantize")}
-            lengths = {name: length for name, length in drafters.items() if length and not chosen}
-            subject = Subject(model, list(drafters), chat, about, lengths)
-            for drafter in drafters:  # warm up before any clock starts
-                generator.stream("Hello", draft=drafter, max_new_tokens=4, draft_length=1).finish()
-            subjects.append(subject)
-            for name, questions in benchmarks.items():
-                for index, question in enumerate(progress_bar(questions, desc=name, unit="prompt")):
-                    if (model, name, index) not in journal.done:
-                        runs = answer(generator, subject, name, question, index, sampling, speculation)
-                        journal.add((model, name, index), runs, generator.engine)
+            first = subject_for(model, generator, cfg, length)
+            for sampling in samplings:
+                swept = (sampling["temperature"],) if len(samplings) > 1 else ()
+                subject = replace(first, about=first.about | sampling | {"spread": cfg.spread}, swept=swept)
+                subjects.append(subject)
+                for name, questions in benchmarks.items():
+                    for index, question in enumerate(progress_bar(questions, desc=name, unit="prompt")):
+                        if subject.key(name, index) not in journal.done:
+                            runs = answer(generator, subject, name, question, index, sampling, speculation)
+                            journal.add(
+                                subject.key(name, index), runs, generator.engine, model=model, benchmark=name,
+                                index=index, temperature=sampling["temperature"], **asdict(question),
+                            )  # fmt: skip
             del generator  # before the next model needs the memory
         journal.path.rename(f"{stem}-samples.jsonl")
     finally:
@@ -200,7 +194,7 @@ def main(argv: list[str] | None = None) -> None:
             for number, pair in enumerate(pairs, start=1):
                 rows += write_result(*pair, benchmarks, journal, settings, str(stem) + f"-{number}" * (len(pairs) > 1))
             report.chart(rows, Path(f"{stem}.png"))
-            if too_long := sum(runs is None for runs in journal.done.values()):
+            if too_long := len({key[:3] for key, runs in journal.done.items() if runs is None}):
                 note(f"{too_long} prompt(s) did not fit the context and were left out")
             print(report.table(rows))
         elif not journal.done:

@@ -37,6 +37,7 @@ from dataio.tokenizer import Tokenizer
 from decoding.compare import compare
 from decoding.completion import Completion
 from decoding.display import Trace, summary
+from decoding.drafter_script import drafter_class
 from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter, drafter_for
 from decoding.engine import LanguageModel, Shape, States, as_engine
 from decoding.history import History
@@ -208,6 +209,7 @@ class Generator:
         self.model: Model = self.target if self.engine == "torch" else self.runner  # whichever computes the steps
         self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
         self.draft_models: dict[str, Model | BlockNetwork] = {}  # those that --draft has named, loaded once
+        self.draft_scripts: dict[str, Callable[[Model, int], Drafter]] = {}
         self.checkpoint: Checkpoint = {}
 
     @classmethod
@@ -217,13 +219,15 @@ class Generator:
         device = pick_device(cfg.device)
         model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer, resident=not cfg.quantize)
         generator = cls(model, tokenizer, device, None, cfg.attn, cfg.engine, cfg.quantize, job)
-        generator.checkpoint = checkpoint
+        generator.checkpoint, generator.launcher.draft_as_stored = checkpoint, cfg.draft_as_stored
         return generator
 
     def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
         name, target = str(name or self.default_drafter), model or self.runner
-        if name in DRAFTERS:
-            return DRAFTERS[name](target, capacity)
+        if name.endswith(".py") and name not in self.draft_scripts:
+            self.draft_scripts[name] = drafter_class(name)
+        if name in (classes := self.draft_scripts | DRAFTERS):
+            return classes[name](target, capacity)
         if name not in self.draft_models:
             self.draft_models[name] = self.launcher.start_drafter(open_draft_model(name, self.tokenizer, self.target))
         return drafter_for(self.draft_models[name], target, capacity)

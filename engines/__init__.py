@@ -44,7 +44,8 @@ class Launcher:
         if quantize:
             note(f"warning: --quantize {quantize} rounds the weights, so the output follows a slightly different model")
         self.name = name or ("fused" if device.type == "cpu" and attn is None and has_numba() else "torch")
-        self.may_compile = True
+        self.may_compile, self.draft_as_stored = True, False
+        self.rounded: list[Engine] = []  # those started with int8 weights
 
     def start_target(self, model: LanguageModel, job: Job | None = None) -> Engine:
         if job and not self.insisting:
@@ -59,7 +60,7 @@ class Launcher:
         if isinstance(drafter, BlockNetwork):
             return drafter
         large = not isinstance(drafter, DeepSeekFlashMini)
-        return self.start(drafter.to(self.device), int8=large, who=" for the drafter")
+        return self.start(drafter.to(self.device), int8=large and not self.draft_as_stored, who=" for the drafter")
 
     def start(self, model: LanguageModel, int8: bool, who: str = "") -> Engine:
         has_mla = isinstance(model, DeepSeekFlashMini)
@@ -70,7 +71,9 @@ class Launcher:
             return Compiled(model, self.device, self.attn)
         if self.name == "fused":
             try:
-                return start_fused(model, int8, self.may_compile)
+                engine = start_fused(model, int8, self.may_compile)
+                self.rounded += [engine] if int8 else []
+                return engine
             except NotCompiled:
                 note(f"using the torch engine{who}; add --engine fused once to compile the much faster default")
             except ModelEdited as edit:

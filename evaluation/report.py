@@ -1,72 +1,127 @@
-"""The table and the chart. A row is (model, drafter, benchmark, its figures)."""
+"""The table and the chart. A row is (model, drafter, benchmark, its figures).
+
+In a sweep the figures also hold the "temperature" or the "block_size" that sets the row apart.
+"""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from training.plot import figure_class
 
 Row = tuple[str, str, str, dict[str, Any]]
+SWEPT = ("temperature", "block_size")
+FEW_ROUNDS = 30  # the acceptance at a position that fewer rounds reached is too noisy to draw
+COLUMNS = {
+    "temp": ("temperature", "{:g}"),
+    "block": ("block_size", "{}"),
+    "prompts": ("num_samples", "{}"),
+    "accepted length": ("avg_accept_length", "{:.2f}"),
+    "(95%)": ("accept_length_ci95", "({0[0]:.2f}-{0[1]:.2f})"),
+    "tokens/s": ("throughput", "{:.1f}"),
+    "speed-up": ("speedup", "{:.2f}"),
+    "= plain": ("identical_to_plain", "{:.0%}"),
+    "accuracy": ("accuracy", "{:.0%}"),
+    "TTFT ms": ("first_token_ms", "{:.1f}"),
+    "decode/s": ("decode_throughput", "{:.1f}"),
+    "draft+verify+rest ms": ("round_ms", "{0[draft]:.2f}+{0[verify]:.2f}+{0[rest]:.2f}"),
+}
+
+
+def printable(name: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def table(rows: list[Row]) -> str:
-    def cell(value: float | None, pattern: str) -> str:
-        return "-" if value is None else format(value, pattern)
+    def line(names: tuple[str, str, str], result: dict[str, Any]) -> list[str]:
+        cells = ["-" if result.get(key) is None else form.format(result[key]) for key, form in COLUMNS.values()]
+        return [*map(printable, names), *cells]
 
-    lines = [
-        (
-            "model",
-            "benchmark",
-            "drafter",
-            "prompts",
-            "accepted length (95%)",
-            "tokens/s",
-            "speed-up",
-            "= plain",
-            "accuracy",
-        )
+    parts = [
+        (model, drafter, f"{benchmark}: {category}", {key: result.get(key) for key in SWEPT} | figures)
+        for model, drafter, benchmark, result in rows
+        for category, figures in result.get("categories", {}).items()
     ]
-    shown = set()
-    for model, drafter, benchmark, result in sorted(rows, key=lambda row: (row[0], row[2])):
-        count, plain = str(result["num_samples"]), result["plain"]
-        if (model, benchmark) not in shown:
-            shown.add((model, benchmark))
-            rate, accuracy = cell(plain["throughput"], ".1f"), cell(plain.get("accuracy"), ".0%")
-            lines.append((model, benchmark, "plain", count, "1.00", rate, "1.00", "-", accuracy))
-        interval = " ({:.2f}-{:.2f})".format(*result["accept_length_ci95"]) if result["accept_length_ci95"] else ""
-        lines.append((
-            model, benchmark, drafter, count, cell(result["avg_accept_length"], ".2f") + interval,
-            cell(result["throughput"], ".1f"), cell(result["speedup"], ".2f"),
-            cell(result.get("identical_to_plain"), ".0%"), cell(result.get("accuracy"), ".0%"),
-        ))  # fmt: skip
+    lines, shown = [["model", "benchmark", "drafter", *COLUMNS]], set()
+    for model, drafter, benchmark, result in sorted(rows + parts, key=lambda row: (row[0], row[2])):
+        if (group := (model, benchmark, result.get("temperature"))) not in shown:
+            shown.add(group)
+            plain = {
+                "temperature": group[2],
+                "num_samples": result["num_samples"],
+                "avg_accept_length": 1,
+                "speedup": 1,
+            }
+            lines.append(line((model, benchmark, "plain"), plain | result["plain"]))
+        lines.append(line((model, benchmark, drafter), result))
     columns = [column for column in zip(*lines, strict=True) if set(column[1:]) != {"-"}]
     padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
     return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def series_of(rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
+    """Rows that differ only in their block size, under a label that names what sets them apart from the others."""
+    series: dict[str, list[dict[str, Any]]] = {}
+    for row in sorted(rows, key=lambda row: row[3].get("block_size") or 0):
+        names = [str(row[i]) for i in (0, 2, 1) if i == 1 or len({other[i] for other in rows}) > 1]
+        names += [f"temperature {row[3]['temperature']:g}"] if "temperature" in row[3] else []
+        # A dollar sign would start a formula, and matplotlib's font has no East Asian characters.
+        label = printable(", ".join(names)).replace("$", r"\$")
+        series.setdefault("".join(c if c < "\u2e80" else ascii(c)[1:-1] for c in label), []).append(row[3])
+    return series
 
 
 def chart(rows: list[Row], path: Path) -> None:
     rows = [row for row in rows if row[3]["speedup"]]
     if not rows or figure_class() is None:
         return
-    several = len({row[0] for row in rows}) > 1
-    labels = [
-        " / ".join(Path(name).name for name in (benchmark, drafter)) + f"\n{model}" * several
-        for model, drafter, benchmark, _ in rows
-    ]
-    figure = figure_class()(figsize=(12, 2.4 + 0.35 * len(rows)), layout="constrained")
-    length, speedup, position = figure.subplots(1, 3)
-    colours = [f"C{i % 10}" for i in range(len(rows))]
-    for axes, key, title in [
-        (length, "avg_accept_length", "accepted length"),
-        (speedup, "speedup", "speed-up over plain"),
-    ]:
-        axes.bar_label(axes.barh(range(len(rows)), [row[3][key] for row in rows], color=colours), fmt="%.2f", padding=2)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, yticks=[], xmargin=0.15)
-        axes.invert_yaxis()
-    length.set_yticks(range(len(rows)), labels, parse_math=False)  # a file's name may hold dollar signs
-    for row, colour in zip(rows, colours, strict=True):
-        shares = row[3]["acceptance_by_position"]
-        position.plot(range(1, len(shares) + 1), shares, marker="o", color=colour)
-    position.set(title="acceptance, if all before stood", xlabel="draft", ylim=(0, 1.02))
-    position.locator_params(axis="x", integer=True)
-    figure.savefig(path, dpi=110)
+    series, sweep = series_of(rows), "block_size" in rows[0][3]
+    figure = figure_class()(figsize=(12, 7 + 0.15 * len(rows)), layout="constrained")
+    length, speedup, position, time = figure.subplots(2, 2).flat
+    handles = []
+    for number, results in enumerate(series.values()):
+        style = {"color": f"C{number % 10}", "marker": "os^Dv"[number // 10 % 5]}
+        aside = 0.2 * ((number + 0.5) / len(series) - 0.5)  # so that intervals do not hide each other
+        x = [result["block_size"] + aside if sweep else number + 1 for result in results]
+        for axes, key, interval in (length, "avg_accept_length", "accept_length"), (speedup, "speedup", "speedup"):
+            draw(axes, x, [r[key] for r in results], [r[f"{interval}_ci95"] for r in results], style)
+        largest = results[-1]
+        shown = sum(count >= FEW_ROUNDS for count in largest["rounds_by_position"])
+        shares, intervals = largest["acceptance_by_position"], largest["acceptance_by_position_ci95"]
+        handles += draw(position, [i + 1 + aside for i in range(shown)], shares[:shown], intervals[:shown], style)
+
+    for axes, title in (length, "accepted length"), (speedup, "speed-up over plain decoding"):
+        axes.axhline(1, color="black", linewidth=0.8)
+        ticks = sorted({row[3]["block_size"] for row in rows}) if sweep else range(1, len(series) + 1)
+        axes.set(title=title, xticks=ticks, xlabel="block size" if sweep else "number in the legend", xmargin=0.15)
+    position.set(title="acceptance, given that all earlier drafts were accepted", ylim=(0, 1.02))
+    position.set_xlabel(f"draft position, if {FEW_ROUNDS} rounds or more reached it" + ", in the largest block" * sweep)
+    position.locator_params(axis="x", integer=True, min_n_ticks=1)
+    draw_rounds(time, series)
+    labels = [f"{number}. {label}" for number, label in enumerate(series, start=1)]
+    figure.legend(handles, labels, loc="outside upper center", ncols=2, title="vertical lines are 95% intervals")
+    figure.savefig(path, dpi=110, bbox_inches="tight")
+
+
+def draw(axes: Any, x: list[float], y: list[float], intervals: list[list[float] | None], style: dict[str, str]) -> Any:
+    for at, interval in zip(x, intervals, strict=True):
+        axes.plot([at, at], interval or [np.nan] * 2, color=style["color"], marker="_")
+    axes.grid(True, alpha=0.3)
+    return axes.plot(x, y, **style)
+
+
+def draw_rounds(axes: Any, series: dict[str, list[dict[str, Any]]]) -> None:
+    bars = {
+        f"{number}" + (f", block {result['block_size']}" if "block_size" in result else ""): result["round_ms"]
+        for number, results in enumerate(series.values(), start=1)
+        for result in results
+    }
+    left = np.zeros(len(bars))
+    for part, grey in {"draft": "0.2", "verify": "0.55", "rest": "0.8"}.items():
+        widths = [times[part] if times else 0 for times in bars.values()]
+        axes.barh(list(bars), widths, left=left, label=part, color=grey)
+        left = left + widths
+    axes.set(title="time of a round", xlabel="ms", ylabel="number in the legend", xlim=(0, 1.25 * left.max() or 1))
+    axes.invert_yaxis()
+    axes.legend(loc="upper right")

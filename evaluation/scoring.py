@@ -1,6 +1,7 @@
 """From finished samples to figures. Generated code is only ever handled as text."""
 
 import re
+import textwrap
 from collections import Counter
 from decimal import Decimal
 from typing import Any
@@ -9,68 +10,135 @@ import numpy as np
 
 # One question's turns, each with "text", "ids", "seconds" and "rounds" of (tokens before, drafted, accepted).
 Sample = list[dict[str, Any]]
+THINKING = ("<think>", "</think>")
+NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/[1-9]\d*)?"
+# Ways to mark the final answer, the surest first. A number with an operator after it is part of a sum.
+MARKS = (
+    r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}",
+    rf"(?m)^#### *({NUMBER}) *$",
+    rf"(?i)(?:answer is|final answer)[\s:]*((?:{NUMBER})(?![\d/]|[.,]\d))(?![^\n]*=)",
+    r"(?s).+",
+)
+
+
+def without_thinking(text: str, thinking: tuple[str, str]) -> str:
+    """The prompt may have opened the block, and the token limit may have left it open."""
+    return text.rpartition(thinking[1])[2].partition(thinking[0])[0]
 
 
 def last_number(text: str) -> Decimal | None:
-    numbers = re.findall(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?", text)
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+    if not (numbers := re.findall(NUMBER, text)):
+        return None
+    numerator, _, denominator = numbers[-1].replace(",", "").partition("/")
+    return Decimal(numerator) / Decimal(denominator or 1)
 
 
-def is_correct(text: str, reference: str) -> bool:
+def final_answer(text: str) -> Decimal | None:
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\N{MINUS SIGN}", "-"))
+    text = re.sub(r"\{,\}|,\\!|\\,(?=\d)", ",", text)  # LaTeX's thousands separators
+    text = re.sub(r"\\?\$|\*\*|\^\{?\d\}?", "", text)  # dollars, bold type, and the power of a unit
+    marked = next((found[-1] for mark in MARKS if (found := re.findall(mark, text))), "")
+    return last_number(marked)
+
+
+def is_correct(text: str, reference: str, thinking: tuple[str, str] = THINKING) -> bool:
     """GSM8K. A model that is not chatting goes on to invent a next question, which does not count."""
-    answer = last_number(text.partition("\nQuestion:")[0])
+    answer = final_answer(without_thinking(text, thinking).partition("\nQuestion:")[0])
     return answer is not None and answer == last_number(reference)
 
 
-def accuracy(samples: list[Sample], references: list[str]) -> float | None:
-    marks = [is_correct(sample[0]["text"], reference) for sample, reference in zip(samples, references, strict=True)]
+def accuracy(samples: list[Sample], references: list[str], thinking: tuple[str, str] = THINKING) -> float | None:
+    marks = [is_correct(turns[0]["text"], right, thinking) for turns, right in zip(samples, references, strict=True)]
     return sum(marks) / len(marks) if marks else None
 
 
-def code_completion(text: str, chat: bool) -> str:
+def code_completion(text: str, chat: bool, prompt: str = "", thinking: tuple[str, str] = THINKING) -> str:
     """What HumanEval's harness appends to its prompt. A whole function simply replaces the prompt's."""
     if not chat:
         return re.split(r"\n(?=\S)", text)[0]
-    block = re.search(r"```[\w+-]*\n(.*?)(?:```|\Z)", text, re.DOTALL)
-    return "\n" + (block[1] if block else text)
+    text = without_thinking(text, thinking)
+    blocks = re.findall(r"```[\w+-]*[ \r]*\n(.*?)(?:```|\Z)", text, re.DOTALL) or [text]
+    headers = re.findall(r"def \w+\(", prompt)[-1:]
+    # Other blocks quote the task, show a first attempt, or call the function.
+    defining = [textwrap.dedent(block) for block in blocks for header in headers if header in block]
+    return "\n" + (defining[-1] if defining else blocks[0])
 
 
-def confidence_interval(tokens: np.ndarray, rounds: np.ndarray) -> list[float] | None:
-    """95%, by resampling whole prompts, since the rounds of one prompt are not independent."""
-    if len(tokens) < 2 or not rounds.all():
+def confidence_interval(tokens: np.ndarray, rounds: np.ndarray, *baseline: np.ndarray) -> list[float] | None:
+    """95% for a ratio of sums, or for that over a `baseline` ratio.
+
+    Whole prompts are resampled, since the rounds of one prompt are not independent.
+    """
+    if np.count_nonzero(rounds) < 2:
         return None
     picks = np.random.default_rng(0).integers(len(tokens), size=(2000, len(tokens)))
-    return np.percentile(tokens[picks].sum(1) / rounds[picks].sum(1), [2.5, 97.5]).tolist()
+    sums = [values[picks].sum(1) for values in (tokens, rounds, *baseline)]
+    with np.errstate(invalid="ignore"):  # a resample may hold no round that reached a late position
+        ratios = sums[0] / sums[1] / (sums[2] / sums[3] if baseline else 1)
+    return np.nanpercentile(ratios, [2.5, 97.5]).tolist()
+
+
+def totals(samples: list[Sample]) -> np.ndarray:
+    """Three rows, with each sample's tokens, seconds and rounds."""
+    counts = [[(len(turn["ids"]), turn["seconds"], len(turn["rounds"])) for turn in sample] for sample in samples]
+    return np.array([np.sum(turns, axis=0) for turns in counts]).reshape(-1, 3).T
 
 
 def speed(samples: list[Sample]) -> dict[str, Any]:
-    tokens = sum(len(turn["ids"]) for sample in samples for turn in sample)
-    seconds = sum(turn["seconds"] for sample in samples for turn in sample)
-    return {"total_tokens": tokens, "latency": seconds, "throughput": tokens / seconds if tokens else None}
+    tokens, seconds, _ = totals(samples).sum(1).tolist()
+    # Samples that an older version saved have no split times.
+    turns = [turn for sample in samples for turn in sample if turn.get("first_token_seconds")]
+    later = [turn for turn in turns if len(turn["rounds"] or turn["ids"]) > 1]  # with a pass after the first
+    decoded = sum(len(turn["ids"]) - (turn["rounds"][1][0] if turn["rounds"] else 1) for turn in later)
+    rounds = sum(len(turn["rounds"] or turn["ids"]) - 1 for turn in later)
+    decoding = sum(turn["seconds"] - turn["first_token_seconds"] for turn in later)
+    parts = {part: sum(turn[f"{part}_seconds"] for turn in later) for part in ("draft", "verify")}
+    parts["rest"] = decoding - sum(parts.values())
+    return {
+        "total_tokens": int(tokens),
+        "latency": seconds,
+        "throughput": tokens / seconds if tokens else None,
+        "first_token_ms": 1000 * sum(turn["first_token_seconds"] for turn in turns) / len(turns) if turns else None,
+        "decode_throughput": decoded / decoding if later else None,
+        "round_ms": {part: 1000 * spent / rounds for part, spent in parts.items()} if later else None,
+    }
+
+
+def by_position(samples: list[Sample]) -> dict[str, Any]:
+    rounds = [np.array([r for turn in sample for r in turn["rounds"]], int).reshape(-1, 3) for sample in samples]
+    judged = [np.minimum(part[:, 1], part[:, 2] + 1) for part in rounds]
+    positions = range(max((part.max(initial=0) for part in judged), default=0))
+    reached = [np.array([(part > i).sum() for part in judged]) for i in positions]
+    passed = [np.array([(part[:, 2] > i).sum() for part in rounds]) for i in positions]
+    return {
+        "acceptance_by_position": [float(passed[i].sum() / reached[i].sum()) for i in positions],
+        "acceptance_by_position_ci95": [confidence_interval(passed[i], reached[i]) for i in positions],
+        "rounds_by_position": [int(counts.sum()) for counts in reached],
+    }
 
 
 def figures(samples: list[Sample], plain: list[Sample], greedy: bool) -> dict[str, Any]:
     turns = [turn for sample in samples for turn in sample]
-    tokens = np.array([sum(len(turn["ids"]) for turn in sample) for sample in samples])
-    rounds = np.array([sum(len(turn["rounds"]) for turn in sample) for sample in samples])
+    tokens, seconds, rounds = totals(samples)
     lengths: Counter[int] = Counter()
-    reached: Counter[int] = Counter()
-    passed: Counter[int] = Counter()
     for turn in turns:
         lengths.update(np.diff([before for before, _, _ in turn["rounds"]] + [len(turn["ids"])]).tolist())
-        for _, drafted, accepted in turn["rounds"]:
-            reached.update(range(min(drafted, accepted + 1)))
-            passed.update(range(accepted))
 
     ours, baseline = speed(samples), speed(plain)
+
+    def gain(key: str) -> float | None:
+        return ours[key] / baseline[key] if ours[key] and baseline[key] else None
+
     result = {
         "avg_accept_length": float(tokens.sum() / rounds.sum()) if rounds.sum() else None,
         "accept_length_ci95": confidence_interval(tokens, rounds),
         **ours,
         "num_samples": len(samples),
         "num_verify_rounds": int(rounds.sum()),
-        "speedup": ours["throughput"] / baseline["throughput"] if ours["throughput"] else None,
-        "acceptance_by_position": [passed[i] / reached[i] for i in range(len(reached))],
+        "speedup": gain("throughput"),
+        "speedup_ci95": confidence_interval(tokens, seconds, *totals(plain)[:2]) if tokens.any() else None,
+        "decode_speedup": gain("decode_throughput"),
+        **by_position(samples),
         "accept_length_histogram": {str(length): lengths[length] for length in sorted(lengths)},
         "plain": baseline,
     }

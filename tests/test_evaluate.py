@@ -1,18 +1,24 @@
 import gzip
 import hashlib
 import json
+import os
+import shutil
 import threading
 from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
+from helpers import ROOT, byte_tokenizer, generator_for, random_llama, reciting
 
 import evaluate
-from config import UserError
-from evaluation import prompt_sets, scoring
-from training.plot import figure_class
+import generate
+from config import EvalConfig, UserError
+from decoding.engine import TorchEngine
+from evaluation import conditions, prompt_sets, report, scoring, stopwatch
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def test_several_drafters_beside_plain_decoding(run, capsys):
     assert figures["identical_to_plain"] == mtp["stories"]["identical_to_plain"] == 1
     assert figures["speedup"] == pytest.approx(figures["plain"]["latency"] / figures["latency"])
     assert [line.split()[2] for line in capsys.readouterr().out.splitlines()] == ["drafter", "plain", "mtp", "small.pt"]
-    assert any(Path("results").glob("*.png")) == (figure_class() is not None)
+    assert len(list(Path("results").glob("*.png"))) == bool(find_spec("matplotlib"))
 
 
 def test_figures_are_pooled_over_rounds():
@@ -130,7 +136,15 @@ def test_downloads_are_checked_and_the_offline_error_says_what_to_do(monkeypatch
 @pytest.mark.parametrize(
     ("text", "reference", "right"),
     [("So $1,200.00.", "#### 1200", True), ("It is -3", "#### 3", False), ("Take 5-3", "#### 3", True),
-     ("no idea", "#### 0", False), ("18\nQuestion: 7 cats", "9*2\n#### 18", True)],
+     ("no idea", "#### 0", False), ("18\nQuestion: 7 cats", "9*2\n#### 18", True),
+     (r"\boxed{12{,}400}", "#### 12400", True), (r"\boxed{\$12,\!400}", "#### 12400", True),
+     (r"It is 12\,400.", "#### 12,400", True), (r"\boxed{42} eggs in 7 days", "#### 42", True),
+     (r"\boxed{42} eggs in 7 days", "#### 7", False), (r"\boxed{1}, no: \boxed{\text{42 m}^{2}} in 7", "#### 42", True),
+     (r"\boxed{\frac{1}{2}}", "#### 2", False), (r"\boxed{x}, from 7", "#### 7", False), ("It is .5", "#### 5", False),
+     ("#### 42\nThat took 7 steps.", "#### 42", True), ("#### 1. Add\nWe get 42.", "#### 42", True),
+     ("The answer is **42** eggs in 7 days.", "#### 42", True), ("The answer is 60 * 7 = 420.", "#### 420", True),
+     ("She has \N{MINUS SIGN}$3.", "#### -3", True), (r"<think>\boxed{7}</think>It is 42.", "#### 42", True),
+     ("<think>It may be 42", "#### 42", False), ("maybe 42</think>I cannot say.", "#### 42", False)],
 )  # fmt: skip
 def test_gsm8k_marking(text, reference, right):
     assert scoring.is_correct(text, reference) == right
@@ -151,3 +165,176 @@ def test_the_second_turn_follows_the_first_answer():
         ("assistant", "A"),
         ("user", "b"),
     ]
+
+
+def block(code, language="python"):
+    return f"```{language}\n{code}```\n"
+
+
+FUNCTION, DRAFT = "def f(x):\n    return 1\n", "def f(x):\n    pass\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"<think>{block(DRAFT)}</think>{block(FUNCTION)}", f"{block(DRAFT)}</think>{FUNCTION}",
+     block(DRAFT) + "Mended:\n" + block(FUNCTION), block("pip install f\n", "sh") + block(FUNCTION),
+     block(FUNCTION) + block("def test():\n    assert f(2)\n"), block("  def f(x):\n      return 1\n  ", "python "),
+     block(FUNCTION) + block("def helper():\n    pass\n")],
+)  # fmt: skip
+def test_the_function_is_found_among_other_code(text):
+    assert scoring.code_completion(text, True, "def helper():\n    pass\n\ndef f(x):\n") == "\n" + FUNCTION
+
+
+def test_what_a_model_says_is_marked(monkeypatch):
+    def say(text, flags):
+        tokenizer = byte_tokenizer()
+        script = tokenizer.encode(text) + [tokenizer.eos_id]
+        generator = generator_for(reciting(script, 257, n_prompt=1), tokenizer)
+        monkeypatch.setattr(evaluate.Generator, "load", lambda *_, **__: generator)
+        monkeypatch.setattr(evaluate, "tokenise_prompt", lambda *_: [1])
+        monkeypatch.setattr(report, "chart", lambda *_: None)
+        evaluate.main(flags.split())
+
+    write("data/gsm8k/test.jsonl", *({"question": "?", "answer": f"#### {n}"} for n in (42, 7, 42, 42)))
+    say(r"\boxed{42} in 7", "--benchmarks gsm8k --out maths")
+    figures = json.loads(next(Path("maths").glob("*.json")).read_text())["gsm8k"]
+    assert figures["accuracy"] == figures["plain"]["accuracy"] == 0.75
+    write("data/humaneval/test.jsonl", {"task_id": "0", "prompt": "def f(x):\n"})
+    say(block("f(1)\n") + block(FUNCTION), "--benchmarks humaneval --chat --out code")
+    assert json.loads(next(Path("code").glob("*-humaneval.jsonl")).read_text())["completion"] == "\n" + FUNCTION
+
+
+def test_a_sweep_gives_what_its_points_give_alone(run, capsys, monkeypatch):
+    monkeypatch.setattr(report, "chart", lambda *_: None)
+    flags = "--draft mtp small.pt --num-samples 2 --ignore-eos --temperature {} --block-size {}"
+    results = run(flags.format("0 1.5", "2 4"))
+    found = {(r["drafter"], r["settings"]["temperature"], r["block_size"]): r["stories"] for r in results}
+    lengths = {point[1:]: figures["avg_accept_length"] for point, figures in found.items() if point[0] == "small.pt"}
+    assert lengths == {(0, 2): 2, (0, 4): 4, (1.5, 2): 2, (1.5, 4): 4}
+    assert [line.split()[2:5] for line in capsys.readouterr().out.splitlines()[5:8]] == [
+        ["small.pt", "0", "4"],
+        ["plain", "1.5", "-"],
+        ["mtp", "1.5", "2"],
+    ]
+    alone = run(flags.format(1.5, 4), out="alone")[0]["stories"]["acceptance_by_position"]
+    assert alone == found["mtp", 1.5, 4]["acceptance_by_position"] != found["mtp", 0, 4]["acceptance_by_position"]
+    assert EvalConfig(block_size=4).block_size == 4
+
+
+def test_categories_samples_and_conditions(run, capsys):
+    write("mine.jsonl", *({"prompt": text, "category": text[0]} for text in ("a1", "a2", "b1", "b" * 99)))
+    run("--benchmarks mine.jsonl --num-samples 2 --max-new-tokens 0", out="first")
+    assert "cover 1 of its 2 categories; use --spread" in capsys.readouterr().err
+    (result,) = run("--benchmarks mine.jsonl --spread --ignore-eos")
+    counts = {
+        name: (part["total_tokens"], part["num_too_long"]) for name, part in result["mine.jsonl"]["categories"].items()
+    }
+    assert counts == {"a": (16, 0), "b": (8, 1)} and "mine.jsonl: b" in capsys.readouterr().out
+    settings = result["settings"]
+    assert (settings["versions"]["torch"], settings["threads"]) == (torch.__version__, torch.get_num_threads())
+    assert settings["precision"] == settings["draft_precision"] == "float32"
+
+    line = json.loads(next(Path("results").glob("*-samples.jsonl")).read_text().splitlines()[1])
+    (turn,) = line["runs"]["mtp"]
+    assert (line["category"], line["index"], turn["prompt"], turn["drafter"]) == ("b", 1, "b1", "mtp")
+    unwatched = generate.Generator.load("small.pt", engine="torch")
+    meta = unwatched.stream("b1", 1, draft_length=4, max_new_tokens=8, ignore_eos=True).finish()
+    assert (turn["ids"], sum(turn["drafted"]), sum(turn["accepted"])) == (
+        meta["ids"],
+        meta["drafted"],
+        meta["accepted"],
+    )
+    page = (ROOT / "docs/evaluation.md").read_text("utf-8")
+    assert not [key for key in (*line, *turn, *result["mine.jsonl"]) if f"`{key}`" not in page]
+
+
+def test_time_goes_to_the_part_that_spent_it(small_checkpoint, monkeypatch):
+    """On a clock that only the steps move: the target takes 10 s for each token, and the draft model 1 s."""
+    generator, now, step = generate.Generator.load("small.pt", engine="torch"), [0], TorchEngine.step
+
+    def slow_step(self, tokens, *args, **kwargs):
+        now[0] += len(tokens) * (10 if self is generator.runner else 1)
+        return step(self, tokens, *args, **kwargs)
+
+    monkeypatch.setattr(TorchEngine, "step", slow_step)
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("decoding.completion.time.perf_counter", lambda: now[0])
+    options = {"max_new_tokens": 9, "ignore_eos": True}
+    ours, plain = (
+        [[evaluate.timed_turn(generator, [5] * 20, 0, options | extra)]]
+        for extra in ({"draft": "small.pt", "draft_length": 2}, {})
+    )
+    figures = scoring.figures(ours, plain, greedy=False)
+    assert (figures["first_token_ms"], figures["plain"]["first_token_ms"]) == (220_000 + 21_000, 200_000)
+    assert figures["round_ms"] == {"draft": 3000, "verify": 30_000, "rest": 0}
+    assert (figures["decode_throughput"], figures["plain"]["decode_throughput"]) == (3 / 33, 1 / 10)
+    assert "step" not in vars(generator.runner) and "drafter" not in vars(generator)
+
+
+def test_the_chart(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(pytest.importorskip("matplotlib.figure").Figure, "savefig", lambda f, *_, **__: drawn.append(f))
+    samples = [[{"ids": [0] * 60, "seconds": s, "rounds": [(0, 3, 3)] + [(4, 3, 1)] * 20}] for s in (1.0, 2.0)]
+    figures = scoring.figures(samples, samples[::-1], greedy=False)
+    assert figures["rounds_by_position"] == [42, 42, 2] and figures["speedup_ci95"] == [0.5, 2]
+    rows = [("model", name, "stories", figures) for name in ("_$^$", "\x1b\udce9雨")]
+    report.chart(rows, Path("chart.png"))
+    drawn[0].draw_without_rendering()
+    assert [text.get_text() for text in drawn[0].legends[0].texts] == [r"1. _\$^\$", r"2. \x1b\udce9\u96e8"]
+    _, speedup, position, _ = drawn[0].axes
+    assert list(speedup.lines[0].get_ydata()) == [0.5, 2] and len(position.lines[-1].get_ydata()) == 2
+    assert r"\x1b\udce9雨" in report.table(rows)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--block-size 4 16", "--block-size 16 .* lower it to 4"), ("--draft-length 15", "lower --draft-length"),
+     ("--block-size 3 1", "--block-size is 1"), ("--temperature 1 -1", "--temperature is -1")],
+)  # fmt: skip
+def test_errors_name_the_flag_that_was_given(flags, message):
+    files = ROOT / "tests/released"
+    with pytest.raises(UserError, match=message):
+        evaluate.main(
+            ["--ckpt", str(files / "model.pt"), "--draft", str(files / "dflash.pt"), "--engine=torch", *flags.split()]
+        )
+    assert not list(Path().glob("results/*"))
+
+
+def test_the_first_example_works_beside_a_trained_model(small_checkpoint, capsys):
+    Path("checkpoints").mkdir()
+    shutil.copy(small_checkpoint, "checkpoints/best.pt")
+    example = (ROOT / "docs/evaluation.md").read_text("utf-8").split("python evaluate.py ")[1]
+    evaluate.main(f"{example} --engine torch --num-samples 1 --max-new-tokens 0".split())
+    assert "dflash" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("drafter", "flags", "journal"),
+    [("mtp", "--temperature 0 --block-size 3", "ee5b350cb08f"), ("dflash.pt", "", "ef0c0e8bc3e1")],
+)
+def test_a_run_that_the_released_version_began_carries_on(drafter, flags, journal):
+    """Commit 457bbc8 gave its journals these names, for the same commands and files."""
+    for name in ("model.pt", "dflash.pt"):
+        os.utime(shutil.copy(ROOT / "tests/released" / name, name), (1e9, 1e9))
+    turn = {"text": "oaa", "ids": [79, 65, 65], "seconds": 1000.0, "finish_reason": "length", "rounds": []}
+    runs = {"": [turn], drafter: [turn | {"rounds": [[0, 2, 2]]}]}
+    write(f"results/unfinished-{journal}.jsonl", {"key": ["model.pt", "stories", 0], "runs": runs})
+    evaluate.main(
+        f"--ckpt model.pt --engine torch --max-new-tokens 3 --num-samples 2 --draft {drafter} {flags}".split()
+    )
+    figures = json.loads(next(Path("results").glob("*.json")).read_text())["stories"]
+    assert figures["num_samples"] == 2 and figures["latency"] > 1000 and not list(Path("results").glob("unfinished-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("as_stored", "expected"), [(False, "int8"), (True, "bfloat16")])
+def test_the_draft_models_rounding_is_recorded_and_can_be_turned_off(as_stored, expected, monkeypatch):
+    pytest.importorskip("numba")
+    monkeypatch.setattr(generate, "open_model", lambda *_, **__: (random_llama(257), byte_tokenizer(), {}))
+    monkeypatch.setattr(generate, "open_draft_model", lambda *_: random_llama(257))
+    generator = generate.Generator.load(engine="fused", device="cpu", draft_as_stored=as_stored)
+    subject = evaluate.subject_for("target", generator, EvalConfig(draft=("itself",)), None)
+    assert subject.precisions == {"itself": expected}
+    assert conditions.precision(generator.runner, generator.launcher) == "bfloat16"
+    p, q = (e.step([1, 2], e.new_cache(4), 1).logits[0] for e in (generator.runner, generator.draft_models["itself"]))
+    assert (p == q).all() == as_stored

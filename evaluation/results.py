@@ -1,0 +1,103 @@
+"""What an evaluation writes: each sample as it finishes, and then the figures of each run."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from console import note
+from dataio.saving import append_line, recover_lines
+from evaluation import report, scoring
+from evaluation.prompt_sets import Question
+
+PLAIN = ""  # in place of a drafter's name
+Key = tuple[str | float, ...]  # model, benchmark, index, and in a sweep the temperature
+
+
+class Journal:
+    """Finished samples, one on each line, in a file named after everything that they depend on."""
+
+    def __init__(self, out: Path, identity: object) -> None:
+        self.path = out / f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.jsonl"
+        entries = list(recover_lines(self.path))
+        self.done = {tuple(entry["key"]): entry["runs"] for entry in entries}
+        # The default engine changes once its kernels are cached, and one result must not mix two.
+        self.engines = {entry["key"][0]: entry.get("engine") for entry in entries}
+        if self.done:
+            note(f"carrying on from the {len(self.done)} samples in {self.path}")
+
+    def add(self, key: Key, runs: dict[str, scoring.Sample] | None, engine: str | None = None, **about: object) -> None:
+        append_line(self.path, {**about, "engine": engine, "key": key, "runs": runs})
+        self.done[key] = runs
+
+
+@dataclass
+class Subject:
+    """One model at one temperature, and how it is asked."""
+
+    name: str
+    drafters: list[str]  # a name for each run: the drafter's, and in a sweep over block sizes also its size
+    chat: bool
+    about: dict[str, Any]
+    lengths: dict[str, int] = field(default_factory=dict)  # of the runs that have their own
+    drafts: dict[str, str] = field(default_factory=dict)  # what --draft calls each run's drafter
+    precisions: dict[str, str | None] = field(default_factory=dict)
+    swept: tuple[float, ...] = ()  # its temperature, if there are others
+
+    def key(self, benchmark: str, index: int) -> Key:
+        return (self.name, benchmark, index, *self.swept)
+
+    def speculation(self, run: str, shared: dict[str, Any]) -> dict[str, Any]:
+        length = self.lengths.get(run, shared["draft_length"])
+        return shared | {"draft": self.drafts.get(run, run), "draft_length": length}
+
+
+def block_size(draft_length: str | int | None) -> int | None:
+    return None if draft_length is None or draft_length == "auto" else int(draft_length) + 1
+
+
+def write_result(
+    subject: Subject, drafter: str, benchmarks: dict[str, list[Question]], journal: Journal,
+    settings: dict[str, Any], stem: str,
+) -> list[report.Row]:  # fmt: skip
+    """The JSON file of one run."""
+    settings = subject.speculation(drafter, settings) | subject.about | {"chat": subject.chat}
+    draft, size = settings["draft"], block_size(settings["draft_length"])
+    settings |= {"block_size": size, "draft_precision": subject.precisions.get(draft)}
+    result = {"model": subject.name, "drafter": draft, "block_size": size, "complete": True, "settings": settings}
+    greedy, thinking = not settings["temperature"], (settings["think_start"], settings["think_end"])
+
+    def figures(name: str, tried: list[tuple[Question, Any]]) -> dict[str, Any]:
+        ours, plain = ([runs[who] for _, runs in tried if runs] for who in (drafter, PLAIN))
+        found = scoring.figures(ours, plain, greedy)
+        found["num_too_long"] = len(tried) - len(ours)
+        found["num_cut_short"] = sum(turns[-1]["finish_reason"] in ("length", "context") for turns in ours)
+        if name == "gsm8k":
+            right = [question.reference or "" for question, runs in tried if runs]
+            found["accuracy"], found["plain"]["accuracy"] = (
+                scoring.accuracy(x, right, thinking) for x in (ours, plain)
+            )
+        return found
+
+    for name, questions in benchmarks.items():
+        keys = {subject.key(name, index): question for index, question in enumerate(questions)}
+        tried = [(question, journal.done[key]) for key, question in keys.items() if key in journal.done]
+        result["complete"] &= len(tried) == len(questions)
+        result[name] = figures(name, tried)
+        result[name]["categories"] = {
+            category: figures(name, [pair for pair in tried if pair[0].category == category])
+            for category in sorted({question.category for question, _ in tried} - {""})
+        }
+        if name == "gsm8k" and (cut := result[name]["num_cut_short"]):
+            note(f"{cut} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
+        if name == "humaneval":
+            with open(f"{stem}-humaneval.jsonl", "w", encoding="utf-8") as file:
+                for question, (turn,) in ((question, runs[drafter]) for question, runs in tried if runs):
+                    code = scoring.code_completion(turn["text"], subject.chat, question.turns[0], thinking)
+                    print(json.dumps({"task_id": question.reference, "completion": code}), file=file)
+    Path(f"{stem}.json").write_text(json.dumps(result, indent=2), "utf-8")
+    note(f"wrote {stem}.json")
+    swept = {"temperature": settings["temperature"]} if subject.swept else {}
+    swept |= {"block_size": size} if drafter != draft else {}
+    return [(subject.name, draft, name, result[name] | swept) for name in benchmarks]
