@@ -50,7 +50,8 @@ class AutoPace:
         cost = as_engine(target).cost
         self.costs = [cost(n + 1) + n * draft_cost + (n > 0) * (round_cost + PER_ROUND) for n in range(longest + 1)]
         self.accepted, self.judged, self.prior_weight = 0.0, 0.0, self.PRIOR_WEIGHT
-        self.length, self.can_pay = self.best_length(self.PRIOR), self.best_length(1.0) > 0
+        self.lengths = [self.best_length(percent / 100) for percent in range(101)]
+        self.length, self.can_pay = self.best_length(self.PRIOR), self.lengths[100] > 0
         self.trial_interval = (self.costs[1] / self.costs[0] - 1) / self.TRIAL_SHARE
         self.until_trial, self.backoff = self.trial_interval - self.FIRST_TRIAL / self.TRIAL_SHARE, 1
 
@@ -71,18 +72,19 @@ class AutoPace:
         if not round.drafts:
             self.until_trial -= 1
             return
-        # The chance that each draft had says more than how its coin fell.
-        judged = enumerate(round.drafts[: round.accepted + 1])
-        chances = [min(1.0, round.p[i].item(draft) / round.q[i].item(draft)) for i, draft in judged]
-        self.accepted = self.DECAY * self.accepted + sum(chances)
-        self.judged = self.DECAY * self.judged + len(chances)
-        self.prior_weight *= self.DECAY if chances[0] > 0.01 else 0.5  # a guess with no chance at all is telling
+        self.accepted, self.judged = self.DECAY * self.accepted, self.DECAY * self.judged
+        for i, draft in enumerate(round.drafts[: round.accepted + 1]):
+            # The chance that a draft had says more than how its coin fell.
+            chance = min(1.0, round.p[i].item(draft) / round.q[i].item(draft))
+            self.accepted, self.judged = self.accepted + chance, self.judged + 1
+            if i == 0:
+                self.prior_weight *= self.DECAY if chance > 0.01 else 0.5  # a guess with no chance at all is telling
         # A drafter must catch up on the tokens that it missed, so the wait doubles while trials fail.
         promising = self.can_pay and round.accepted
         self.backoff = 1 if self.length or promising else min(4, 2 * self.backoff)
         self.until_trial = 0 if promising else self.backoff * self.trial_interval
-        prior = self.PRIOR * self.prior_weight
-        self.length = self.best_length((self.accepted + prior) / (self.judged + self.prior_weight))
+        acceptance = (self.accepted + self.PRIOR * self.prior_weight) / (self.judged + self.prior_weight)
+        self.length = self.lengths[int(100 * acceptance)]
 
 
 class ConfidencePace(AutoPace):

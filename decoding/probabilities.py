@@ -93,11 +93,9 @@ class TargetDistributions(Sequence[Distribution]):
         return len(self.rows)
 
     def __getitem__(self, j: Any) -> Any:  # an index or a slice
-        if isinstance(j, slice):
-            return [self[i] for i in range(len(self))[j]]
-        if self.rows[j] is None:
+        if (row := self.rows[j]) is None:
             # The row must see the history that plain decoding would have had, or penalties would differ.
             later = self.history.replace(self.start, self.drafts[: j % len(self.rows)])
-            self.rows[j] = probabilities(self.logits[j], self.history)
+            row = self.rows[j] = probabilities(self.logits[j], self.history)
             self.history.replace(self.start, later)
-        return self.rows[j]
+        return [self[i] for i in range(len(self))[j]] if type(j) is slice else row

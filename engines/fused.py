@@ -91,20 +91,20 @@ class Fused(Engine):
     def prepare(self, capacity: int, speculative: bool) -> None:
         pass
 
-    def logits(self, states: Array, top: TopK | None, head: Array) -> Sequence[Logits] | Array:
+    def logits(self, states: Array, top: TopK | None) -> Sequence[Logits] | Array:
         rows = np.empty((len(states), self.cfg.vocab_size), f32)
         if top is None or not 0 < top.k <= min(MOST_CANDIDATES, top.vocab_size, self.cfg.vocab_size):
             if len(states):
-                head_step(states, head, rows, 0, NO_TOKENS, NO_LOGITS)
+                head_step(states, self.head_weights, rows, 0, NO_TOKENS, NO_LOGITS)
             return rows
         tokens, best = np.empty((len(states), top.k), np.int64), np.empty((len(states), top.k))
-        head_step(states, head, rows, min(top.vocab_size, self.cfg.vocab_size), tokens, best)
+        head_step(states, self.head_weights, rows, min(top.vocab_size, self.cfg.vocab_size), tokens, best)
         return [Candidates(tokens[i], best[i]) for i in range(len(states))]
 
     def head(self, states: Tensor) -> Array:
         require(states.shape[1:] == (self.cfg.dim,), "the fused engine takes the states of one sequence")
         wake_workers()
-        return np.asarray(self.logits(as_floats(states), None, self.head_weights))
+        return np.asarray(self.logits(as_floats(states), None))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
         cfg, size, python = self.cfg, self.head_weights.itemsize, PER_STEP + PER_ROW * tokens

@@ -34,7 +34,7 @@ from engines.kernels import (
     rms_norm,
     rotate,
 )
-from engines.threads import THREADS, board, fetch_add, task, wait_for, wake_workers
+from engines.threads import THREADS, board, publish, task, wait_for, wake_workers
 from model import LATENT_EPS, Cache, DeepSeekFlashMini, MoE
 
 Shape = namedtuple("Shape", "h c n r v n_layers n_dense k n_groups n_active_groups route_scale eps")
@@ -43,6 +43,7 @@ MLP = namedtuple("MLP", "gate up down")
 Mixture = namedtuple("Mixture", "norm dense shared experts router bias")
 MTP = namedtuple("MTP", "token_norm hidden_norm merge norm")
 Weights = namedtuple("Weights", "shape embed head norm rope attention mixture mtp")
+APART = 16  # words between counters that different cores write, which keeps them on separate cache lines
 
 
 @kernel
@@ -171,8 +172,8 @@ def blocks(
         normed = rms_norm(x, w.attention.norm[layer], w.shape.eps)
         write_cache(normed, w.attention, layer, w.shape, rope, rows[start:])
         if part:
-            wait_for(written, part - 1, done + 1, -1)
-        fetch_add(written, part, 1)
+            wait_for(written, (part - 1) * APART, done + 1, -1)
+        publish(written, part * APART, done + 1)
         add(x, attention(normed, w.attention, layer, w.shape, rope, rows, start))
         add(x, mixture(rms_norm(x, w.mixture.norm[layer], w.shape.eps), w.mixture, layer, w.shape))
         keep_tapped(tapped[a:b], taps, done + 1, x)
@@ -202,7 +203,7 @@ def forward(
             x = x[skipped:]
 
     parts = max(1, min(len(x), board()[THREADS]))
-    blocks(parts, (x, held, first, cache, start + skipped, taps, tapped, np.zeros(parts, np.int64)))
+    blocks(parts, (x, held, first, cache, start + skipped, taps, tapped, np.zeros(parts * APART, np.int64)))
     paste(out, 0, rms_norm(x, norm, shape.eps), 0, d)
 
 
@@ -281,10 +282,7 @@ class FusedDeepSeek(Fused):
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
         self.cfg, self.weights = model.cfg, gather_weights(model, int8)
         self.held, self.head_weights = Held(self.weights), self.weights.head
-        # The head is half of a draft's time, and a draft may be rough, so drafts get a rounded copy of it.
-        self.draft_head = as_int8(model.head.weight) if model.cfg.n_mtp and not int8 else self.head_weights
         self.warm_up()
-        self.logits(np.zeros((1, self.cfg.dim), f32), None, self.draft_head)
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         cfg = self.cfg
@@ -299,7 +297,7 @@ class FusedDeepSeek(Fused):
         if taps:
             wanted, tapped = np.array(self.checked(taps), np.int64), np.empty((count, len(taps) * self.cfg.dim), f32)
         states = self.run(tokens, NO_STATES, -1, cache, wanted, tapped, count)
-        logits = self.logits(states if n_logits >= count else states[count - n_logits :], top, self.head_weights)
+        logits = self.logits(states if n_logits >= count else states[count - n_logits :], top)
         return Step(tapped.reshape(1, count, len(taps), -1) if taps else states[None], logits)
 
     def mtp_step(
@@ -309,7 +307,7 @@ class FusedDeepSeek(Fused):
         if not 0 <= depth <= last or inputs.shape != (len(tokens), self.cfg.dim):
             raise UserError("an MTP step needs an existing module, and one state for each token")
         states = self.run(tokens, inputs, depth, cache, NO_TAPS, NO_STATES, 1 if depth == last else len(tokens))
-        return Step(states[None], self.logits(states[-1:], top, self.draft_head if top else self.head_weights))
+        return Step(states[None], self.logits(states[-1:], top))
 
     def run(
         self, tokens: list[int], hidden: Array, depth: int, cache: Cache, taps: Array, tapped: Array, n_states: int

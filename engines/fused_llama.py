@@ -124,7 +124,7 @@ class FusedLlama(Fused):
                     tapped[done][first : first + CHUNK] = chunk
         final_norm(x, self.norm, self.cfg.norm_eps)
         states = np.stack([tapped[tap] for tap in taps], axis=1) if taps else x
-        return Step(states[None], self.logits(x[max(0, len(x) - n_logits) :], top, self.head_weights))
+        return Step(states[None], self.logits(x[max(0, len(x) - n_logits) :], top))
 
     def mtp_step(
         self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None

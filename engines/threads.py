@@ -24,8 +24,8 @@ from engines.jit import entry_point, inlined, kernel, uncounted
 UNCLAIMED, FUNCTION, ARGUMENTS, PARTS, BACK, DONE, FAILED, OWNED, THREADS = 8, 9, 10, 11, 12, 24, 25, 40, 41
 BOARD = np.zeros(56, np.int64)
 binding.add_symbol("flashmini_board", BOARD.ctypes.data)  # cached code finds it by this name
-SPINS = 200  # times that a waiting thread looks, before it offers its core to others
-IDLE_YIELDS = 12_000  # a few milliseconds, after which an idle worker goes back to sleep
+SPINS = 8000  # times that a waiting thread looks, before it offers its core to others
+IDLE_YIELDS = 1000  # a few milliseconds, after which an idle worker goes back to sleep
 
 INT64 = ir.IntType(64)
 PART_FUNCTION = ir.FunctionType(INT64, [INT64] * 3)  # (address of the arguments, part, parts) -> whether it failed
@@ -56,6 +56,7 @@ def atomic(operation: Callable[..., Any]) -> Any:
 
 fetch_add = atomic(lambda builder, word, value: builder.atomic_rmw("add", word, value, "acq_rel"))
 exchange = atomic(lambda builder, word, value: builder.atomic_rmw("xchg", word, value, "acq_rel"))
+publish = atomic(lambda builder, word, value: builder.store_atomic(value, word, "release", 8) and value)
 distance_to = atomic(lambda builder, word, value: builder.sub(value, builder.load_atomic(word, "acquire", 8)))
 yield_core = types.ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", types.int32())
 
@@ -135,11 +136,11 @@ def share(function: int, arguments: int, parts: int) -> None:
     else:
         words[FUNCTION], words[ARGUMENTS], words[PARTS] = function, arguments, parts
         words[BACK], words[DONE], words[FAILED] = parts - 1, 0, 0
-        exchange(words, UNCLAIMED, parts)
+        publish(words, UNCLAIMED, parts)
         take_parts(words, True)
         wait_for(words, DONE, parts, -1)
         failed = words[FAILED]
-        exchange(words, OWNED, 0)
+        publish(words, OWNED, 0)
     if failed:  # allocating is all that can fail in a task
         raise MemoryError
 
