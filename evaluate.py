@@ -155,7 +155,8 @@ def main(argv: list[str] | None = None) -> None:
     # Each later part is added only where it matters, so that an older version's journal is still found.
     ages = [changed_at(name) for name in (*models, *cfg.draft)]
     identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
-    if cfg.baselines or any(name.endswith(".py") or is_block_drafter(name) for name in cfg.draft if name not in DRAFTERS):
+    files = [name for name in cfg.draft if name not in DRAFTERS]
+    if cfg.baselines or any(name.endswith(".py") or is_block_drafter(name) for name in files):
         identity += (cfg.baselines, bool(cfg.block_size or length))
     systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
     later = (temperatures[1:], cfg.block_sizes[1:], systems)
