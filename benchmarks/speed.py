@@ -50,7 +50,7 @@ class SpeedConfig(Settings):
     ckpt: str = option("bundled", "one of our checkpoints, or a Hugging Face model of the Llama family")
     benchmarks: tuple[str, ...] = option((), "as for evaluate.py (default: stories)", nargs="+")
     num_samples: int = option(20, "prompts from each, spread over its categories", min=1)
-    repeats: int = option(1, "times to go through them, each with other seeds", min=1)
+    repeats: int = option(1, "times to go through them, each with other seeds; 0 leaves only --text", min=0)
     data_dir: str = option("data", "where benchmark files are")
     peers: bool = option(True, "race transformers, and llama.cpp if it is given")
     llama_cpp: str | None = option(None, "the folder that holds llama.cpp's programs")
@@ -161,11 +161,11 @@ def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Pa
 def race(entries: dict[str, Contestant], prompts: list[tuple[str, list[int]]], sampling: SampleConfig) -> None:
     for entry in entries.values():
         entry.laps = {name: [] for name in entry.settings}
-    for seed, prompt in enumerate(progress_bar(prompts)):
+    for seed, (text, ids) in enumerate(progress_bar(prompts)):
         for entry in entries.values():
             for name, laps in entry.laps.items():
                 time.sleep(0.02)  # until the last contestant's threads have stopped spinning
-                laps.append(entry.settings[name](*prompt, replace(sampling, seed=seed)))
+                laps.append(entry.settings[name](text, ids, replace(sampling, seed=seed)))
             if (seed + 1) % max(1, len(prompts) // 5) == 0:
                 entry.laps = {name: entry.laps[name] for name in entry.ranked()[: -(-len(entry.laps) // 2)]}
 
@@ -202,11 +202,11 @@ def main() -> None:
     flags = cli.Flags(__doc__, SpeedConfig, SampleConfig, SpecConfig)
     cfg, sampling, spec = flags.build(SpeedConfig), flags.build(SampleConfig), flags.build(SpecConfig)
     first = Generator.load(cfg.ckpt, device=cfg.device, engine="fused" if cfg.device == "cpu" else "torch")
-    tokenizer, rates = first.tokenizer, {}
+    tokenizer, rates = first.tokenizer, dict[str, dict[str, float]]()
     with TemporaryDirectory() as scratch:
         Path(folder := cfg.work_dir or scratch).mkdir(parents=True, exist_ok=True)
         entries = contestants(cfg, spec, first, Path(folder))
-        for benchmark in cfg.benchmarks or ["stories"]:
+        for benchmark in (cfg.benchmarks or ["stories"]) if cfg.repeats else ():
             prompts = []
             for question in spread(load_questions(benchmark, Path(cfg.data_dir)))[: cfg.num_samples]:
                 request = request_for(benchmark, question.turns, [], bool(tokenizer.chat_template))
