@@ -25,7 +25,7 @@ class ModelConfig(Settings):
     dim: int = option(128, "width of the residual stream [7,168]", min=1)
     n_layers: int = option(3, "layers in the trunk [61]", min=1)
     n_mtp: int = option(1, "multi-token prediction modules [1]", min=0)
-    tie_embeddings: bool = option(True, "use the embedding as the output head [no]")
+    tie_embeddings: bool = option(True, "use the embedding as the output head; the tiny preset does not [no]")
     norm_eps: float = option(1e-6, "epsilon of the RMS norms", above=0)
     # Multi-head latent attention
     n_heads: int = option(2, "attention heads [128]", min=1)
@@ -126,7 +126,10 @@ class SpecConfig(Settings):
     )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
     verify: str | None = option(
-        None, "default: rejection; topp is lossy", choices=("rejection", "block", "match", "topp")
+        None,
+        "rejection (the default) judges drafts one by one, and block all together; "
+        "match gives plain decoding's very text; topp keeps any likely draft, and is lossy",
+        choices=("rejection", "block", "match", "topp"),
     )
 
     def __post_init__(self) -> None:

@@ -17,6 +17,8 @@ Both loops are made of four things, each in a short file in decoding/:
     history         the prompt and the tokens so far, with the sampling settings         history.py
     probabilities   penalties, temperature, top-k and top-p: logits to a distribution    probabilities.py
     rng             `choose` draws a token from weights, and `flip` tosses a coin        randomness.py
+
+A step returns hidden states [1, s, d] and `n_logits` rows of logits. `top` lets it return only each row's top-k.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -58,7 +60,7 @@ from zoo.blocks import BlockNetwork
 def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[int]:
     """One pass for each token; the first also reads the prompt. The caller decides when to stop.
 
-    A draw names its position so that speculation can repeat it exactly, as `--verify match` does.
+    The sampling noise is seeded by the token's position, so that `--verify match` can repeat each draw.
     """
     engine = as_engine(model)
     cache = engine.new_cache(history.capacity)
@@ -89,10 +91,11 @@ def rejection_rule(
 
 
 class MTPDrafter(Drafter):
-    """The model drafts for itself. Draft k comes from MTP module k, or from the last one there is.
+    """The model drafts for itself. Each draft comes from the next MTP module, or from the last one there is.
 
     With one module and the tokens A B C, the trunk has given states for A and B. The module reads
     (A's state, B) and (B's state, C), and drafts D. Then it reads (its own last state, D), and so on.
+    If D is accepted and X follows it, the next round starts by reading (C's state, D) and (D's state, X).
     A further module would read the states of the one before it, with the tokens one further on.
     """
 
@@ -105,7 +108,8 @@ class MTPDrafter(Drafter):
         self.inputs: list[list[States]] = [[] for _ in self.caches]
 
     def observe(self, hidden: States) -> None:
-        # Cache rows made from a draft go even if it was accepted, to be made again from the trunk's true states.
+        # Drop the cache rows that came from drafts, even accepted ones: they are made again from the trunk's states.
+        # The rows before them number len(inputs[0]), less one for each token that a deeper module reads ahead.
         for depth, cache in enumerate(self.caches):
             cache.length = min(cache.length, max(0, len(self.inputs[0]) - depth))
         self.inputs[0].extend(hidden[0])
@@ -131,12 +135,13 @@ class MTPDrafter(Drafter):
         return hidden, probabilities(logits[0], history)
 
     def resume(self, earlier: "MTPDrafter", carry: Carry) -> None:
-        """For a chat's next turn. Module k's row at a position was made from the token k + 1 further on."""
+        """For a chat's next turn, keep the cache rows whose tokens, up to depth + 1 further on, are unchanged."""
         self.caches = [carry(old, self.caches[depth], depth + 1) for depth, old in enumerate(earlier.caches)]
         self.inputs[1:] = earlier.inputs[1:]
 
 
 def adapted(drafter: Drafter) -> Drafter:
+    """A user's own drafter is wrapped, so that it gets tensors on every engine and needs only two methods."""
     built_in = type(drafter) in (MTPDrafter, NgramDrafter, ModelDrafter, BlockDrafter, UserDrafter)
     return drafter if built_in else UserDrafter(drafter)
 
@@ -148,7 +153,7 @@ def speculative_tokens(
     """One pass for each round, which gives the accepted drafts and one more token.
 
     Between rounds the cache holds all but the newest token. `pace` says how many drafts to ask for, and a
-    round with none is a plain step. `watchers` are shown each round, to count or print it.
+    round with none is a plain step. `watchers` are callbacks that count or print each round.
     """
     engine, drafter = as_engine(model), adapted(drafter)
     cache = engine.new_cache(history.capacity)
@@ -163,7 +168,8 @@ def speculative_tokens(
             q.append(distribution)
         drafts = history.tokens[start:]
 
-        # 2. Score the newest token and all the drafts in one pass. p[j] is `probabilities` after j drafts.
+        # 2. Score the newest token and all the drafts in one pass. p[j] is `probabilities` after j drafts,
+        # for j from 0 to len(drafts), and is computed when it is first read.
         hidden, logits = engine.step(history.tokens[start - 1 :], cache, len(drafts) + 1, drafter.taps, history.top)
         p = TargetDistributions(logits, history, start, drafts)
 

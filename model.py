@@ -4,7 +4,7 @@ It is an ordinary pre-norm transformer with three changes, in the order they app
 
   MLA   attention whose cache holds one small latent per token, not keys and values per head
   MoE   an MLP made of many experts, of which each token uses a few
-  MTP   a small extra layer that predicts one token further ahead, and so can draft for the trunk
+  MTP   a small extra layer that predicts one token further ahead than the main model, called the trunk
 
 Shapes use one alphabet:
 
@@ -101,7 +101,7 @@ class Cache:
 def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
     """[s, t]: new token i stands at position start + i, and sees no further than itself.
 
-    None stands for the usual triangle of a sequence that begins at 0, which attention does faster unaided.
+    A sequence that begins at 0 gets None, which stands for attention's own, faster, `is_causal=True`.
     """
     return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start else None
 
@@ -161,12 +161,12 @@ class MLA(nn.Module):
         return self.attend(torch.cat([q_n, q_r], dim=-1), keys, values, mask)
 
     def absorbed(self, q_n: Tensor, q_r: Tensor, rows: Tensor, mask: Tensor | None) -> Tensor:
-        """The same sums with the brackets moved, so that no latent is expanded. Best when s is small.
+        """The same result by associativity, so that no latent is expanded. Best when s is small.
 
             q·(U_K c) = (U_Kᵀ q)·c            Σ a (U_V c) = U_V (Σ a c)
 
         Here a is an attention weight. U_K and U_V now touch the s new tokens only, and every head
-        attends to the cache as it lies.
+        attends directly to the cached latents.
         """
         u_k, u_v = self.kv_up.weight.unflatten(0, (self.h, -1)).split([self.n, self.v], dim=1)
         queries = torch.cat([einsum("bhsn,hnc->bhsc", q_n, u_k), q_r], dim=-1)
@@ -203,9 +203,10 @@ class MLP(nn.Module):
 class Router(nn.Module):
     """Chooses k experts for each token, and keeps the experts about equally busy.
 
-    Left alone, a few experts win early, learn fastest and starve the rest. A loss against that
-    pulls on the model's predictions too. V3 instead adds a bias to each expert's score that counts
-    when experts are chosen but not when they are weighted, and nudges it after every step.
+    Left alone, a few experts win early, learn fastest and starve the rest. A strong auxiliary
+    balance loss would prevent that, but it hurts the predictions. V3 keeps only a faint one, and adds a
+    bias to each expert's score that counts when experts are chosen but not when they are weighted.
+    The trainer nudges the bias after every step.
     """
 
     bias: Tensor
@@ -350,7 +351,7 @@ class DeepSeekFlashMini(nn.Module):
         """Run the trunk, which is the model without its MTP modules, on tokens [b, s] that follow a cache.
 
         Returns their final hidden states [b, s, d] and the logits of the last `n_logits` (default: all).
-        With `taps=(2, 5)` the states are instead those after 2 and 5 layers, [b, s, 2, d], as a block drafter needs.
+        With `taps=(2, 5)` the states are instead those after 2 and 5 layers, [b, s, 2, d], as DFlash drafters need.
         """
         states = [F.embedding(tokens, self.embed.weight)]
         rope, mask, rows = self.place(states[0], cache, len(self.blocks))

@@ -47,7 +47,8 @@ class JointLoss(nn.Module):
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """From token windows [b, s + 1]: the loss to minimise, and the next-token loss to report.
 
-        In a conversation all but the answers is masked: stored as a negative number, and read but not predicted.
+        In a conversation, only the answers are trained on. Its other tokens are stored as negative numbers, which
+        the loss ignores as targets, and `unmasked` turns back into ids for the input.
         """
         model, head, tokens = self.model, self.model.head.weight, unmasked(windows)
         hidden, _ = model.forward_trunk(tokens[:, :-1], n_logits=0)
@@ -77,7 +78,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
     cfg, dist, device = run.cfg, run.dist, run.dist.device
 
     # The learning rate warms up, holds, and falls in a straight line to zero.
-    # Muon trains the matrices, and AdamW the embedding, the routers and the norms.
+    # Muon trains the layers' matrices, and AdamW the embedding, the head, the routers and the norms.
     progress = run.progress(ahead=0.5)  # from 0 to 1, at the middle of this step
     scale = max(0.0, min(1.0, progress / max(cfg.warmup, 1e-9), (1 - progress) / max(cfg.decay, 1e-9)))
     for optimiser, peak in zip(run.optimisers, (cfg.lr, cfg.adam_lr), strict=True):
@@ -87,7 +88,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
     loads = {router: torch.zeros_like(router.bias) for router in run.routers}
     reported = torch.zeros((), device=device)
     for micro_step in range(cfg.grad_accum):
-        # The batch is the next windows of a seeded shuffle, so a count of windows is enough to resume.
+        # The batch is the next windows of a seeded shuffle, so the count of windows seen is enough to resume.
         first = run.at.windows + dist.rank * cfg.batch_size
         windows = run.data.train_batch(cfg.seed, first, cfg.batch_size).to(device)
         run.at.windows += dist.world_size * cfg.batch_size
@@ -121,8 +122,8 @@ def train_step(run: Run, objective: nn.Module) -> float:
 def evaluations_due(run: Run) -> int:
     """How many there should have been by now: --evals in all, evenly spaced, with the last at the very end.
 
-    A short text is learnt by heart long before the first of those, so early stopping adds two
-    for each doubling of the epochs.
+    A short text is learnt by heart long before the first of those, so with early stopping there are
+    two more evaluations each time the epochs double, from three epochs on.
     """
     extra = int(2 * math.log2(max(1, run.epochs / 3))) if run.early_stopping else 0
     return int(run.progress() * run.cfg.evals) + extra
@@ -152,7 +153,7 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
                 run.save("best.pt", metrics=entry)
             if due or run.paused:
                 run.save("last.pt", training=run.state())
-            if due:
+            if due:  # with early stopping, this ends the run after its next step
                 run.overfitting = run.epochs > 3 and float(report[score]) > run.at.best + OVERFITTING
     note(run.what_next(score))
 
@@ -162,7 +163,7 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
 
 @torch.no_grad()
 def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
-    """Measure the model on held-out text, which of a conversation is the answers.
+    """Measure the model on held-out text. In conversations, only the answers count.
 
     val_bpb      bits per byte of text, which unlike loss per token is comparable across tokenizers
     mtp_accept   Σ min(p, q): the chance that a first draft is accepted, at temperature 1
@@ -234,7 +235,7 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
     if data.has_conversations:
         data.tokenizer.chat_template = data.tokenizer.chat_template or CHAT_TEMPLATE
     start.settle(vocab_size=shape.get("vocab_size", model.cfg.vocab_size), **asdict(choice))
-    # A length that was asked for is kept. Answers go on improving after their validation loss has turned.
+    # No early stopping with --steps or --minutes, or on conversations, whose answers improve after the loss turns.
     start.settle(early_stopping=not start.last and not data.has_conversations)
     start.task["early_stopping"] &= not flags.values.keys() & LENGTH
     return model, start.run(model, data, cfg)
