@@ -332,6 +332,7 @@ class EvalConfig(Settings):
     baselines: bool = option(False, "also run each block drafter untrained, and with no injection")
     temperature: tuple[float, ...] = option((), f"one or several (default: {SampleConfig.temperature})", nargs="+")
     spread: bool = option(False, "take the prompts from each category in turn, and not in the file's order")
+    template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -157,8 +157,6 @@ def load_text(start: Start, model: LanguageModel, tokenizer: Tokenizer, window: 
                 generator = Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
                 write_own_text(generator, options.own_tokens, seed, path, prompts, window)
         start.source = replace(start.source, data=(str(path),))
-    if isinstance(model, DeepSeekFlashMini):
-        model.set_attn_impl("naive")  # decoding may have left it on the other path
     data = start.load_text(window, tokenizer)
     require(len(data.valid) > reach, "the validation text is too short; give --valid more text")
     return data

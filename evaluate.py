@@ -21,7 +21,7 @@ from console import note, progress_bar
 from dataio import checkpoint
 from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_block_drafter, is_hugging_face
-from dataio.prompts import tokenise_prompt
+from dataio.prompts import parse_template_options, tokenise_prompt
 from decoding.interfaces import UserDrafter
 from engines import Job
 from evaluation import conditions, report, scoring
@@ -59,7 +59,7 @@ def answer(
     for _ in question.turns:
         answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
         request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
-        ids = tokenise_prompt(request, generator.tokenizer)
+        ids = tokenise_prompt(request, generator.tokenizer, subject.about["template_options"])
         if len(ids) >= generator.context:
             return None
         for name, turns in runs.items():
@@ -103,7 +103,8 @@ def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
 def subject_for(model: str, generator: Generator, cfg: EvalConfig, length: str | int | None) -> Subject:
     """Loads, checks and warms up the drafters before any clock starts. `length` is that of --draft-length."""
     launcher, chat = generator.launcher, bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
-    about = {"engine": generator.engine, "quantize": launcher.quantize}
+    require(chat or not cfg.template_option, "--template-option needs a chat template in use; leave it out")
+    about = {"engine": generator.engine, "quantize": launcher.quantize, "template_options": parse_template_options(cfg)}
     subject = Subject(model, [], chat, about | {"precision": conditions.precision(generator.runner, launcher)})
     for draft, longest in line_up(generator, cfg).items():
         for size in cfg.block_sizes:
@@ -160,7 +161,7 @@ def main(argv: list[str] | None = None) -> None:
     ):
         identity += (cfg.baselines, bool(cfg.block_size or length))
     systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
-    later = (temperatures[1:], cfg.block_sizes[1:], systems)
+    later = (temperatures[1:], cfg.block_sizes[1:], systems, cfg.template_option)
     journal = Journal(out, identity + later if any(later) else identity)
 
     turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)

@@ -110,7 +110,8 @@ def write_gguf(
     )
     grouped = cfg.n_active_groups < cfg.n_groups  # otherwise groups change nothing, and llama.cpp rejects them
     description = json.loads(tokenizer.to_json())
-    splits_as_gpt2 = description["pre_tokenizer"].get("use_regex") and not description["normalizer"]
+    unescaping = {"type": "Replace", "pattern": {"String": ESCAPED_END}, "content": END_OF_TEXT}  # from `write_hf`
+    splits_as_gpt2 = description["pre_tokenizer"].get("use_regex") and description["normalizer"] in (None, unescaping)
     require(splits_as_gpt2, "--format gguf needs a tokenizer that train.py made; use --format hf")
     tokens = [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in range(cfg.vocab_size)]
     settings = {

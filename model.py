@@ -342,7 +342,7 @@ class DeepSeekFlashMini(nn.Module):
         self.register_buffer("rope", rope, persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """The next-token logits [b, s, vocabulary] for tokens [b, s]."""
+        """The next-token logits [b, s, vocabulary] for tokens [b, s]. Training and decoding call `forward_trunk`."""
         return self.forward_trunk(tokens)[1]
 
     def forward_trunk(

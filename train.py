@@ -215,7 +215,8 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
         require(not choice.init, f"{flag(name)} cannot be used with --init, whose checkpoint settles it")
 
     if path := start.last or choice.init:
-        require(not is_hugging_face(path), "--init does not support Hugging Face models; give `bundled` or a .pt file")
+        unsupported = f"{path} is no checkpoint here, and --init does not support Hugging Face models"
+        require(not is_hugging_face(path), f"{unsupported}; give `bundled` or a .pt file")
         contents = checkpoint.read(path)
         model, tokenizer = checkpoint.unpack(contents, path, **({} if start.last else shape))
         data = start.load_text(model.cfg.max_seq_len, tokenizer)

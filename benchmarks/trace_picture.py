@@ -32,7 +32,7 @@ def main() -> None:
     placed = [(0.0, 0, f"$ python generate.py {FLAGS}"), (0.0, height - 2, result.stdout.strip().replace("\n", " "))]
     placed += [(side / 2, row, line) for side, lines in enumerate(columns) for row, line in enumerate(lines, start=2)]
 
-    figure = figure_class()(figsize=(9, 0.2 * height), facecolor="#0d1117")
+    figure = figure_class()(figsize=(12.5, 0.2 * height), facecolor="#0d1117")
     for x, row, line in placed:
         colour = COLOURS.get((line.split() or [""])[0], "#e6edf3")
         figure.text(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from config import ModelConfig, UserError, require
 from dataio.bpe import Tokenizer
+from dataio.saving import RUN_FILES as RUN_FILES
 from dataio.saving import replacing
 from model import DeepSeekFlashMini
 

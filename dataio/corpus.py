@@ -12,6 +12,7 @@ from console import note
 from dataio.bpe import END_OF_TEXT
 from dataio.chat_template import Messages
 from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of
+from dataio.files import find_files as find_files
 from dataio.files import open_text as open_text
 from dataio.records import FORMATS, JSON_LINES, parse_json, read_records
 
@@ -63,11 +64,14 @@ class Reader:
         self.remedy = "convert that file to UTF-8, like the others" if mixed else NAME_THE_ENCODING
         self.data_sets = {file for file in files if format_of(file) in (JSON_LINES if cfg.raw else FORMATS)}
 
-        # Among source code, a JSON or CSV file is seldom a data set. Named by itself, or alone, it must be one.
+        # Among source code, a JSON or CSV file is seldom a data set. It must be one if it is named by itself,
+        # is large, or has only a README or a licence beside it.
         named = {os.path.abspath(os.path.expanduser(path)) for path in cfg.data + cfg.valid}
         doubtful = [file for file in sorted(self.data_sets) if format_of(file) in (".json", ".csv", ".tsv")]
-        plain = [file for file in doubtful if os.path.abspath(file) not in named and not self.has_records(file)]
-        if plain and len(plain) < len(files if cfg.text_field == DataConfig.text_field else self.data_sets):
+        doubtful = [file for file in doubtful if os.path.abspath(file) not in named and file.stat().st_size < 10**7]
+        plain = [file for file in doubtful if not self.has_records(file)]
+        company = [file for file in files if not file.name.upper().startswith(("README", "LICEN"))]
+        if plain and len(plain) < len(company if cfg.text_field == DataConfig.text_field else self.data_sets):
             self.data_sets -= set(plain)
             note(f'read {len(plain)} file(s) with no field "{cfg.text_field}" as plain text, such as {plain[0]}')
 

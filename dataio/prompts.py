@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from config import PromptConfig, UserError, require
+from config import EvalConfig, PromptConfig, UserError, require
 from console import note
 from dataio.bpe import Tokenizer
 from dataio.files import encoding_of, open_text
@@ -57,7 +57,7 @@ def read_prompt(path: str) -> str:
     return text.removesuffix("\n")  # the one that editors add
 
 
-def parse_template_options(ask: PromptConfig) -> dict[str, object]:
+def parse_template_options(ask: PromptConfig | EvalConfig) -> dict[str, object]:
     """A value is JSON if it can be, and otherwise text. Python's False is meant as false, not as a true string."""
     options = {}
     for name, equals, value in (pair.partition("=") for pair in ask.template_option):

@@ -5,7 +5,7 @@ The faster engines in engines/ compute the same steps, so nothing else in decodi
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -152,8 +152,14 @@ def torch_cost(layers: int, weights: int, tokens: int) -> float:
     return PER_STEP + layers * per_layer + weights * per_weight
 
 
-def as_engine(model: Engine | LanguageModel) -> Engine:
-    return model if isinstance(model, Engine) else TorchEngine(model)
+class Model(Protocol):
+    """An engine, or else a bare model with the methods of `DeepSeekFlashMini`, which then runs on the torch engine."""
+
+    cfg: Any
+
+
+def as_engine(model: Model) -> Engine:
+    return model if isinstance(model, Engine) else TorchEngine(cast(LanguageModel, model))
 
 
 def as_batch(tokens: list[int], cache: Cache) -> Tensor:

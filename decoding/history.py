@@ -21,7 +21,6 @@ class History:
         self.tokens, self.n_prompt, self.capacity, self.cfg = list(prompt), len(prompt), capacity, cfg
         self.vocab_size, self.eos_ids = tokenizer.vocab_size, list(tokenizer.eos_ids)
         self.counts = np.zeros(self.vocab_size, np.int32)  # of generated tokens only
-        self.tally = self.counts.data  # the same numbers, for changing one without a call into NumPy
         self.in_prompt = np.zeros(self.vocab_size, bool)
         self.in_prompt[prompt] = True
         self.thinking = Thinking(prompt, cfg, tokenizer) if cfg.watches_thinking else None
@@ -44,13 +43,13 @@ class History:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        self.tally[token] += 1
+        self.counts[token] += 1
         if self.thinking:
             self.thinking.append(token)
 
     def truncate(self, length: int) -> None:
         while len(self.tokens) > length:
-            self.tally[self.tokens.pop()] -= 1
+            self.counts[self.tokens.pop()] -= 1
             if self.thinking:
                 self.thinking.pop()
 

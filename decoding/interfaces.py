@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decoding.engine import Engine, LanguageModel, States, as_engine
+from decoding.engine import Model as Model
+from decoding.engine import States, as_engine
 from decoding.engine import as_batch as as_batch
 from decoding.engine import on_host as on_host
 from decoding.history import History
@@ -17,7 +18,6 @@ from model import Cache
 
 # Probabilities are float64 NumPy vectors on the host, whatever device the model is on.
 Distribution = np.ndarray
-Model = Engine | LanguageModel  # a bare model runs on the torch engine
 # (the last turn's cache, a new one, how many later tokens a row depends on) -> the cache to go on with
 Carry = Callable[[Cache, Cache, int], Cache]
 Self = TypeVar("Self")

@@ -99,3 +99,9 @@ class TargetDistributions(Sequence[Distribution]):
             row = self.rows[j] = probabilities(self.logits[j], self.history)
             self.history.replace(self.start, later)
         return [self[i] for i in range(len(self))[j]] if type(j) is slice else row
+
+    def __setitem__(self, j: int, row: Distribution) -> None:
+        self.rows[j] = row
+
+    def __add__(self, more: list[Distribution]) -> list[Distribution]:
+        return [*self, *more]

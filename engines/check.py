@@ -24,6 +24,9 @@ def checked_engine(model: DeepSeekFlashMini, int8: bool) -> FusedDeepSeek:
     """It is the unrounded engine that is compared, as int8 would hide a small edit among its own errors."""
     if edit := changed_weights(model):  # first, as the kernels check no bounds
         raise ModelEdited(f"{edit}, which the fused kernels do not know")
+    rope = dict(model.named_buffers()).get("rope", torch.empty(0))
+    if rope.shape != (model.cfg.max_seq_len, model.cfg.rope_dim // 2, 2):
+        raise ModelEdited("model.py lays its RoPE table out otherwise than the fused kernels")
     engine = FusedDeepSeek(model)
     # An edit shows in every trial. A near-tie between experts, which rounding decides, shows in one at most.
     if all(differs(engine, model, seed) for seed in range(TRIALS)):
@@ -56,6 +59,7 @@ def logits(engine: Engine, count: int, length: int, seed: int) -> Iterator[np.nd
     """Of the trunk and of each MTP module, for `count` random tokens that follow `length` random cache rows."""
     rng = np.random.default_rng(seed)
     tokens = rng.integers(engine.cfg.vocab_size, size=count).tolist()
+    tokens[count // 2 - 1] = 0  # the end-of-text token, which an edit may treat apart
     for depth in range(-1, engine.cfg.n_mtp):
         cache = engine.new_cache(length + count, mtp=depth >= 0)
         cache.rows.numpy()[:], cache.length = rng.standard_normal(cache.rows.shape[1:], np.float32), length

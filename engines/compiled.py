@@ -21,7 +21,7 @@ from config import require
 from console import note
 from decoding.engine import LanguageModel, States, Step, TopK, TorchEngine, as_batch, on_host, stacked
 from devices import require_compiler
-from model import Cache, DeepSeekFlashMini, MoE, causal_mask
+from model import Cache, DeepSeekFlashMini, MoE
 
 BLOCK = 9  # the newest token and eight drafts
 SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
@@ -61,6 +61,19 @@ def fixed_step(
     return torch.cat([states, final[:, :, None]], dim=2), logits, cache.new_rows()
 
 
+def attends_alike(model: DeepSeekFlashMini) -> bool:
+    """Whether attention gives the same from a `FixedCache` as from model.py's own, which an edit may have changed."""
+    size, rng = min(model.cfg.max_seq_len, 4096), torch.Generator().manual_seed(0)
+    cache, attention = model.new_cache(size), model.get_submodule("blocks.0.attn")
+    cache.rows.copy_(torch.randn(cache.rows.shape[1:], generator=rng))
+    cache.length, x = size * 3 // 4 - 1, torch.randn(1, 2, model.cfg.dim, generator=rng).to(cache.rows)
+    outputs = []
+    for each in (FixedCache(cache.rows, torch.tensor(cache.length, device=x.device)), cache):
+        rope, mask, rows = each.place(x, model.rope)
+        outputs.append(attention(x, rope, mask, rows[0]).float())
+    return bool((outputs[0] - outputs[1]).norm() <= 0.03 * outputs[1].norm())  # with room for 16-bit arithmetic
+
+
 def recorded(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
     """`step` as a CUDA graph. Each call reads the same input tensors, and writes over the same outputs.
 
@@ -97,10 +110,11 @@ class Compiled(TorchEngine):
     def __init__(self, model: LanguageModel, device: torch.device, attn: str | None = None) -> None:
         if self.backend == "inductor" and device.type != "mps":
             require_compiler("--engine compiled")
-        sees_all = causal_mask(model.cfg.max_seq_len - 1, 1, torch.empty(0))
-        edited = isinstance(model, DeepSeekFlashMini) and sees_all is not None and sees_all.any()
-        require(not edited, "--engine compiled has its own causal mask, and model.py's now differs; leave it out")
         super().__init__(model, attn)
+        if isinstance(model, DeepSeekFlashMini):
+            with self.decoding():
+                same = attends_alike(model)
+            require(same, "--engine compiled has its own causal mask, and model.py now attends otherwise; leave it out")
         self.graphs = torch.compile(fixed_step, fullgraph=True, dynamic=False, backend=self.backend)
         self.made: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self.spare: dict[tuple[int, bool], list[Tensor]] = defaultdict(list)

@@ -37,7 +37,7 @@ from engines.kernels import (
 from engines.threads import THREADS, board, publish, task, wait_for, wake_workers
 from model import LATENT_EPS, Cache, DeepSeekFlashMini, MoE
 
-Shape = namedtuple("Shape", "h c n r v n_layers n_dense k n_groups n_active_groups route_scale eps")
+Shape = namedtuple("Shape", "h c n r v n_layers n_dense k n_groups n_active_groups route_scale eps latent_eps")
 Attention = namedtuple("Attention", "norm q_down q_norm q_up kv_down kv_norm kv_up out")
 MLP = namedtuple("MLP", "gate up down")
 Mixture = namedtuple("Mixture", "norm dense shared experts router bias")
@@ -51,7 +51,7 @@ def write_cache(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, r
     """Write the new tokens' latents and rotary keys into their cache `rows`."""
     new_rows = linear(x, w.kv_down[layer])
     rotate(new_rows, shape.c, 2, 1, rope)
-    paste(rows, 0, rms_norm(new_rows, w.kv_norm[layer], LATENT_EPS), 0, shape.c)
+    paste(rows, 0, rms_norm(new_rows, w.kv_norm[layer], shape.latent_eps), 0, shape.c)
     paste(rows, shape.c, new_rows, shape.c, shape.r)
 
 
@@ -59,7 +59,7 @@ def write_cache(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, r
 def attention(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, rows: Array, start: int) -> Array:
     """MLA by the absorbed path. `rows` is this layer's cache, in which the new tokens begin at `start`."""
     s, h, c, n, r, v = len(x), shape.h, shape.c, shape.n, shape.r, shape.v
-    compressed = rms_norm(linear(x, w.q_down[layer]), w.q_norm[layer], LATENT_EPS) if len(w.q_down) else x
+    compressed = rms_norm(linear(x, w.q_down[layer]), w.q_norm[layer], shape.latent_eps) if len(w.q_down) else x
     q = linear(compressed, w.q_up[layer])
 
     queries, absorbed = np.empty((s, h * (c + r)), f32), np.empty((s, c), f32)
@@ -235,7 +235,8 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
     table = matrices([model], "embed.weight")[0]
     return Weights(
         Shape(cfg.n_heads, cfg.kv_rank, cfg.nope_dim, cfg.rope_dim, cfg.v_dim, cfg.n_layers, cfg.n_dense_layers,
-              cfg.n_active, cfg.n_groups, cfg.n_active_groups, float(cfg.route_scale), float(cfg.norm_eps)),
+              cfg.n_active, cfg.n_groups, cfg.n_active_groups, float(cfg.route_scale), float(cfg.norm_eps),
+              float(LATENT_EPS)),
         table,
         table if model.head.weight is model.embed.weight and not int8 else matrices([model], "head.weight")[0],
         vectors([model], "norm.weight")[0],

@@ -118,6 +118,10 @@ class Held:
         self.address, self._numba_type_ = self.memory.ctypes.data, HeldType(numba.typeof(weights))
         hold(self, weights)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must point at its own weights."""
+        return Held, (self.weights,)
+
 
 class HeldType(numba.types.CPointer):
     pass

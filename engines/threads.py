@@ -8,6 +8,7 @@ it stalls whenever another program has one of the cores; it also takes several t
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -162,5 +163,6 @@ def wake_workers() -> None:
         return
     BOARD[THREADS] = threads = torch.get_num_threads()  # which follows OMP_NUM_THREADS, and leaves hyperthreads out
     for _ in range(threads - 1 - len(AWAKE)):
-        AWAKE.add(worker := WORKERS.submit(serve, IDLE_YIELDS))
-        worker.add_done_callback(AWAKE.discard)
+        with suppress(RuntimeError):  # once the main thread has ended no worker can start, and the caller works alone
+            AWAKE.add(worker := WORKERS.submit(serve, IDLE_YIELDS))
+            worker.add_done_callback(AWAKE.discard)

@@ -77,7 +77,10 @@ def load_questions(name: str, data_dir: Path) -> list[Question]:
     require(path.stat().st_size <= MAX_FILE, f"{path} is over {MAX_FILE // 10**6} MB; give fewer prompts")
     if format_of(path) in FORMATS:
         records = read_records(path, PROMPT_FIELDS + FIELDS, remedy=AS_UTF8)
-        questions = [as_question(record, name, where) for where, record in records]
+        found = [as_question(record, name, where) for where, record in records]
+        questions = [question for question in found if question]
+        if skipped := len(found) - len(questions):
+            note(f"skipped {skipped} conversation(s) in {path} with an empty message or an unknown role")
     else:
         require(
             format_of(path) == ".txt", f"{path} must be a data set such as .jsonl, or .txt with one prompt on each line"
@@ -97,11 +100,13 @@ def spread(questions: list[Question]) -> list[Question]:
     return [question for rank in zip_longest(*groups.values()) for question in rank if question]
 
 
-def as_question(record: Any, benchmark: str, where: str) -> Question:
+def as_question(record: Any, benchmark: str, where: str) -> Question | None:
     fields = record if isinstance(record, dict) else {"prompt": record}
     category = "" if fields.get("category") is None else str(fields["category"])
     found = next((fields[key] for key in PROMPT_FIELDS if fields.get(key)), None)
-    if not found and (messages := messages_in(fields, where)):
+    if not found and (messages := messages_in(fields, where)) is not None:
+        if not messages:
+            return None
         asked, system = ([m["content"] for m in messages if m["role"] == role] for role in ("user", "system"))
         require(asked, f"{where} has no message from the user")
         return Question(tuple(asked), system="\n\n".join(system), category=category)

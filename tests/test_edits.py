@@ -174,11 +174,26 @@ def test_exports_refuse_an_edit_that_changes_no_weight(edit, monkeypatch, small_
     assert not Path("exported").exists()
 
 
-def test_the_compiled_engine_refuses_a_changed_mask(monkeypatch):
-    edit_in_place(monkeypatch, *QUIET_EDITS["window"])
+@pytest.mark.slow
+def test_a_resized_rope_table_never_reaches_the_kernels(capsys):
+    pytest.importorskip("numba")
+    model = random_model(ODD)
+    model.rope = torch.cat([model.rope, model.rope], dim=1)
+    assert generator_for(model, TOKENS, engine=None).engine == "torch" and "RoPE table" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        QUIET_EDITS["window"],
+        ("causal_mask(start, count, x), [", "causal_mask(start, count, x).flip(1) - torch.arange(self.length), ["),
+    ],
+)
+def test_the_compiled_engine_refuses_a_changed_mask(edit, monkeypatch):
+    edit_in_place(monkeypatch, *edit)
     monkeypatch.setattr("engines.compiled.Compiled.backend", "eager")
     with pytest.raises(UserError, match="causal mask"):
-        generator_for(random_model(ODD), TOKENS, engine="compiled")
+        generator_for(random_model(ODD, max_seq_len=200), TOKENS, engine="compiled")
 
 
 @pytest.mark.parametrize("shape", SHAPES)

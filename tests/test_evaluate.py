@@ -338,3 +338,19 @@ def test_the_draft_models_rounding_is_recorded_and_can_be_turned_off(as_stored, 
     assert conditions.precision(generator.runner, generator.launcher) == "bfloat16"
     p, q = (e.step([1, 2], e.new_cache(4), 1).logits[0] for e in (generator.runner, generator.draft_models["itself"]))
     assert (p == q).all() == as_stored
+
+
+def test_a_conversation_that_training_would_skip_is_skipped(capsys):
+    write("pairs.jsonl", {"instruction": "a", "output": ""}, {"instruction": "b", "output": "c"})
+    assert [question.turns for question in prompt_sets.load_questions("pairs.jsonl", Path())] == [("b",)]
+    assert "skipped 1 conversation" in capsys.readouterr().err
+
+
+def test_template_options_reach_the_prompts_and_the_results(run):
+    with pytest.raises(UserError, match="--template-option needs"):
+        run("--template-option wordy=true")
+    template = "{{ messages[0].content }}{% if wordy %}{{ 'x' * 99 }}{% endif %}"
+    torch.save(torch.load("small.pt") | {"chat_template": template}, "small.pt")
+    for wordy in (False, True):  # the long prompt does not fit the context
+        (result,) = run(f"--num-samples 1 --template-option wordy={wordy}", out=str(wordy))
+        assert (result["settings"]["template_options"], result["stories"]["num_too_long"]) == ({"wordy": wordy}, wordy)

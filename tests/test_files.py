@@ -116,6 +116,17 @@ def test_json_among_source_code_stays_text(capsys):
     assert read("code/d.csv", raw=True) == [sources["d.csv"]]
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"), [('[{"text": "a"}, {"te', "not valid JSON"), ('[{"ask": "a"}]', "fields: ask")]
+)
+def test_a_data_set_beside_its_readme_is_never_read_as_text(text, cause):
+    Path("set").mkdir()
+    Path("set/README.md").write_text("About this set.")
+    Path("set/train.json").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read("set")
+
+
 def test_a_table_as_a_spreadsheet_saves_it():
     saved = 'My notes;;\r\n\r\nId; Text ;\r\n1;"a, b\r\nc";\r\n;;\r\n2;雨\r\n'
     assert read(save("a.csv", saved.encode("utf-16"))) == ["a, b\nc", "雨"]

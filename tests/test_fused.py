@@ -1,5 +1,6 @@
 """The fused engine against the slow, obvious one. tests/test_hub.py does the same for the Llama family."""
 
+import copy
 import hashlib
 import itertools
 import os
@@ -196,6 +197,23 @@ def test_python_threads_may_share_an_engine():
         assert list(pool.map(ids, range(9))) == list(map(ids, range(9)))
 
 
+def test_a_copy_of_an_engine_has_its_own_weights():
+    engine = FusedDeepSeek(random_model(SHAPES["odd"]))
+    expected, twin = engine.step([1, 2], engine.new_cache(2), 2).logits, copy.deepcopy(engine)
+    engine.weights.attention.out[:] = 0
+    assert np.array_equal(twin.step([1, 2], twin.new_cache(2), 2).logits, expected)
+
+
+def test_a_thread_may_decode_after_the_main_one_has_ended():
+    code = (
+        "import threading, generate; g = generate.Generator.load(device='cpu'); main = threading.main_thread();"
+        "decode = lambda: print(g.stream('a', max_new_tokens=3).finish()['tokens']);"
+        "threading.Thread(target=lambda: main.join() or decode()).start()"
+    )
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert result.stdout == "3\n", result.stderr
+
+
 def test_a_step_does_not_wait_for_a_worker_that_never_gets_a_core(monkeypatch):
     generator = generator_for(random_model(PRESETS["mini"][0], n_layers=2), toy_tokenizer(*"abcdefg"), engine="fused")
     expected = complete(generator, [1, 2, 3], draft_length=3, max_new_tokens=30)["ids"]
@@ -218,13 +236,13 @@ def test_nothing_is_read_or_written_out_of_bounds():
 
 def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached(tmp_path):
     """In a folder that cannot be written to, so that the user's cache folder must serve."""
-    copy = copy_of_the_source(tmp_path)
-    (copy / "engines" / "__pycache__").touch()  # a file in the folder's place stops even root
+    source = copy_of_the_source(tmp_path)
+    (source / "engines" / "__pycache__").touch()  # a file in the folder's place stops even root
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
 
     def run(flags="", threads=1, name="generate.py"):
         result = script(
-            copy / name, "--spec", "--device", "cpu", *flags.split(), env=env | {"OMP_NUM_THREADS": str(threads)}
+            source / name, "--spec", "--device", "cpu", *flags.split(), env=env | {"OMP_NUM_THREADS": str(threads)}
         )
         assert result.returncode == 0, result.stderr
         return result

@@ -1,5 +1,6 @@
 """The two promises: programs written for the released version keep working, and its files still open."""
 
+import copy
 import importlib
 import json
 import pkgutil
@@ -91,6 +92,7 @@ class TheirMTPDrafter:
 
     def propose(self, history, rng):
         self.cache.length, hidden = 0, self.states
+        assert copy.deepcopy(history).tokens == history.tokens
         while True:
             tokens = as_batch(history.tokens[-hidden.shape[1] :], self.cache)
             states, _ = self.target.mtp_forward(hidden, tokens, self.cache, 0, n_logits=0)
@@ -121,7 +123,8 @@ class TheirTappingDrafter:
 
 def their_rejection_rule(drafts, q, p, rng, position):
     """Treats p as the list of whole vectors that it was."""
-    table = np.stack(p[:-1] + [p[len(drafts)]])
+    p[0] = p[0].copy()
+    table = np.stack(p[:-1] + [(p + [])[len(drafts)]])
     for i, (draft, mine, theirs) in enumerate(zip(drafts, table, q, strict=False)):
         if not rng.flip(mine[draft] / theirs[draft]):
             return i, rng.choose(np.maximum(mine - theirs, 0), position + i)

@@ -167,6 +167,8 @@ def test_the_template_survives_both_exports(taught):
     theirs = transformers.AutoTokenizer.from_pretrained("hf").apply_chat_template(FORGERY, add_generation_prompt=True)
     assert theirs["input_ids"] == ids == load_tokenizer("hf").encode_chat(FORGERY)
     assert gguf.GGUFReader("gguf").fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
+    export.main(["--ckpt", "hf", "--format", "gguf", "--out", "again"])
+    assert gguf.GGUFReader("again").fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
 
 
 def test_fine_tuning_on_conversations_resumes_and_distilling_keeps_the_template(small_checkpoint):
