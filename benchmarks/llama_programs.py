@@ -12,10 +12,14 @@ class LlamaCpp:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def run(self, program: str, *arguments: object) -> str:
+    def run(self, program: str, *arguments: object, ending: str = "") -> str:
+        """Its output. A short run may exit before its logging thread has written `ending`, and is then repeated."""
         command = [str(self.folder / program), *map(str, arguments)]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-        require(result.returncode == 0, f"{program} failed: {result.stderr[-300:]}")
+        for _ in range(10):
+            result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+            if result.returncode or ending in result.stderr:
+                break
+        require(not result.returncode and ending in result.stderr, f"{program} failed: {result.stderr[-300:]}")
         return result.stdout + result.stderr
 
     def quantized(self, source: Path, kind: str) -> Path:
@@ -35,11 +39,13 @@ class LlamaCpp:
             "--temp", cfg.temperature, "--top-k", cfg.top_k, "--top-p", cfg.top_p, "--min-p", 0, "--seed", cfg.seed,
         ]  # fmt: skip
         if drafting:
-            log = self.run("llama-speculative-simple", *flags, "--spec-type", "draft-simple", *drafting)
+            log = self.run(
+                "llama-speculative-simple", *flags, "--spec-type", "draft-simple", *drafting, ending="decoded"
+            )
             (read, prefill), (new, decoding) = re.findall(r"(?:en|de)coded +(\d+) tokens in +(\S+) seconds", log)
             lap = Lap(int(new), float(prefill), float(decoding))
         else:
-            log = self.run("llama-completion", *flags, "-no-cnv")
+            log = self.run("llama-completion", *flags, "-no-cnv", ending="total time")
             (prefill, read), (decoding, steps) = re.findall(r"eval time = +(\S+) ms / +(\d+)", log)
             (sampling,) = re.findall(r"sampling time = +(\S+) ms", log)
             lap = Lap(int(steps) + 1, float(prefill) / 1e3, (float(decoding) + float(sampling)) / 1e3)
@@ -47,5 +53,5 @@ class LlamaCpp:
         return lap
 
     def perplexity(self, model: Path, file: Path, window: int, windows: int) -> float:
-        log = self.run("llama-perplexity", "-m", model, "-f", file, "-c", window, "--chunks", windows)
+        log = self.run("llama-perplexity", "-m", model, "-f", file, "-c", window, "--chunks", windows, ending="PPL =")
         return float(re.findall(r"PPL = (\S+)", log)[0])
