@@ -1,6 +1,6 @@
 """Tokens a second for our engines and for the peers, with the same weights, prompts and sampling.
 
-    python -m benchmarks.speed --llama-cpp llama.cpp/build/bin --chart speed.png
+    python -m benchmarks.speed --llama-cpp llama.cpp/build/bin
     python -m benchmarks.speed --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
         --benchmarks gsm8k humaneval mtbench --num-samples 5 --temperature 0 --llama-cpp llama.cpp/build/bin
 

@@ -178,7 +178,7 @@ def test_auto_length_asks_the_engine_what_a_verify_pass_costs():
 def test_a_greedy_draft_model_ends_a_round_once_it_is_unsure():
     def first_round(confidence, **options):
         target = reciting([1], 8)
-        target.cfg.n_layers = 50
+        target.cfg.n_layers = 500
         generator = generator_for(target, TOKENS, constant_table([confidence, *[(1 - confidence) / 6] * 6]))
         completion = generator.stream([1], **{"temperature": 0, "draft": "other", "max_new_tokens": 30} | options)
         assert completion.finish()["text"] == "a" * 30
