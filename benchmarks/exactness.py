@@ -63,7 +63,7 @@ def main() -> None:
         for token in tokens:
             history.append(token)
         return probabilities(
-            step(generator.model, history.tokens, generator.model.new_cache(len(history)), 1)[1][0], history
+            step(generator.runner, history.tokens, generator.runner.new_cache(len(history)), 1)[1][0], history
         )
 
     ends = frozenset() if sampling.ignore_eos else tokenizer.eos_ids
