@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import sys
 import typing
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from dataclasses import fields
 from typing import Any, NoReturn, TypeVar
 
 from config import Settings, UserError, flag
+from settings import is_out_of_memory
 
 S = TypeVar("S", bound=Settings)
 
@@ -91,7 +91,7 @@ def run(main: Callable[[], None]) -> None:
         print("\ninterrupted", file=sys.stderr)
         sys.exit(130)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("(allocate|out of|not enough) memory", str(error)):
+        if not is_out_of_memory(error):
             raise
         sys.exit("error: out of memory; use a smaller model, batch or --max-new-tokens")
     except (UserError, OSError) as error:

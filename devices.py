@@ -1,6 +1,7 @@
 """Choosing a device, and knowing what it is good at."""
 
 import ctypes
+import importlib.util
 import math
 import os
 import shutil
@@ -16,14 +17,19 @@ from config import UserError, require
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        return torch.device(next(kind for kind, present in available.items() if present))
     try:
-        device = torch.device(name)
+        device = torch.device(next(kind for kind in available if available[kind]) if name == "auto" else name)
     except RuntimeError:
         raise UserError(f"--device {name} is unknown; use auto, cpu, cuda, cuda:N or mps") from None
     present = available.get(device.type) and (device.type != "cuda" or (device.index or 0) < torch.cuda.device_count())
     require(present, f"--device {name} is not available on this machine; use --device cpu or auto")
+    if device.type == "mps":  # https://github.com/pytorch/pytorch/issues/195910
+        cause = f"on MPS, attention in torch {torch.__version__} sees future tokens"
+        require(torch.__version__ >= "2.13", f'{cause}; run pip install "torch>=2.13", or use --device cpu')
+    if (
+        device.type == "cuda"
+    ):  # cuDNN plans its attention anew for each length, and in decoding every step has a new one
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
@@ -48,8 +54,14 @@ def empty_weights(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)  # from a cache line
 
 
-def require_compiler(flag: str) -> None:
+def require_compiler(flag: str, device: torch.device) -> None:
     """What torch.compile needs, checked first because its own errors run to pages."""
+    if device.type == "mps":  # which compiles its own kernels
+        return
+    triton = device.type == "cpu" or importlib.util.find_spec("triton")
+    require(
+        triton, f"{flag} needs Triton on a GPU; run pip install triton (triton-windows on Windows), or leave it out"
+    )
     compiler = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl")))
     require(compiler, f"{flag} needs a C++ compiler, and none was found; leave it out")
     spaced = " " in torch.__file__  # torch does not quote its own path for the linker

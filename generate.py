@@ -33,7 +33,7 @@ import cli
 from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from console import note
 from dataio.checkpoint import Checkpoint
-from dataio.loading import default_model, open_draft_model, open_model
+from dataio.loading import default_model, open_model
 from dataio.prompts import encode_prompt, given_prompts, note_hints, opening, opens_chat, parse_template_options
 from dataio.tokenizer import Tokenizer
 from decoding.chat import Chat, converse
@@ -51,7 +51,7 @@ from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from decoding.stand_ins import PrefixCache, Scorer
 from devices import pick_device
-from engines import Job, Launcher
+from engines import Job, Launcher, decoding_device
 from zoo.blocks import BlockNetwork
 
 # ---- Plain decoding ----------------------------------------------------------------------------
@@ -232,9 +232,9 @@ class Generator:
     def load(cls, ckpt: object = "bundled", **options: Any) -> "Generator":
         """`options` are the other fields of `LoadConfig`, and `job`."""
         job, cfg = options.pop("job", None), LoadConfig(**options)
-        device = pick_device(cfg.device)
+        pick_device(cfg.device)  # a wrong one fails before any weights are read
         model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer, resident=not cfg.quantize)
-        generator = cls(model, tokenizer, device, None, cfg.attn, cfg.engine, cfg.quantize, job)
+        generator = cls(model, tokenizer, decoding_device(cfg, model), None, cfg.attn, cfg.engine, cfg.quantize, job)
         generator.checkpoint, generator.launcher.draft_as_stored = checkpoint, cfg.draft_as_stored
         return generator
 
@@ -245,7 +245,7 @@ class Generator:
         if name in (classes := self.draft_scripts | DRAFTERS):
             return classes[name](target, capacity)
         if name not in self.draft_models:
-            self.draft_models[name] = self.launcher.start_drafter(open_draft_model(name, self.tokenizer, self.target))
+            self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target)
         return drafter_for(self.draft_models[name], target, capacity)
 
     def stream(

@@ -101,9 +101,10 @@ class Cache:
 def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
     """[s, t]: new token i stands at position start + i, and sees no further than itself.
 
-    A sequence that begins at 0 gets None, which stands for attention's own, faster, `is_causal=True`.
+    Attention is faster with no mask, and two cases need none. One new token sees everything, and a
+    sequence that begins at 0 can use attention's own `is_causal`.
     """
-    return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start else None
+    return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start and count > 1 else None
 
 
 # ---- Multi-head latent attention ---------------------------------------------------------------
@@ -175,8 +176,9 @@ class MLA(nn.Module):
         return einsum("bhsc,hvc->bhsv", mixed, u_v)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        """softmax(scale q·k + mask) v. With no mask, the new tokens are the whole sequence."""
-        return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=self.scale)
+        """softmax(scale q·k + mask) v"""
+        whole_sequence = queries.shape[2] > 1 and mask is None
+        return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=whole_sequence, scale=self.scale)
 
 
 # ---- Mixture of experts ------------------------------------------------------------------------

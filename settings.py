@@ -1,6 +1,7 @@
 """What the settings in config.py are built from: fields with help and limits, and the error for a bad value."""
 
 import math
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -12,6 +13,11 @@ class UserError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Torch raises a RuntimeError, in other words on each device."""
+    return isinstance(error, MemoryError) or bool(re.search("(allocate|out of|not enough) memory", str(error)))
 
 
 def flag(name: str) -> str:

@@ -13,6 +13,7 @@ import torch
 from config import DrafterConfig, UserError, require
 from dataio import checkpoint
 from model import DeepSeekFlashMini
+from settings import is_out_of_memory
 from zoo.blocks import BlockNetwork, Target
 from zoo.dflash import DFlash
 from zoo.llama import LanguageModel
@@ -93,7 +94,9 @@ def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageMode
                 network.for_decoding()
             if weights is not None:
                 network.load_state_dict(weights)
-    except (KeyError, TypeError, RuntimeError, UserError):
+    except (KeyError, TypeError, RuntimeError, UserError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"the weights in {source} do not fit its configuration; copy or train it again") from None
     checkpoint.require_finite(network, source)
     network.injected = baseline != "no-injection"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from decoding.engine import States, as_batch, as_engine
+from decoding.engine import Candidates, States, TopK, as_batch, as_engine
 from decoding.history import History
 from decoding.interfaces import Carry, Distribution, Drafter, Model, one_hot
 from decoding.pace import block_costs
@@ -45,6 +45,9 @@ class ModelDrafter(Drafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
     MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which another does not pay
+    RIVALS = (
+        64  # a draft's confidence is its softmax among this many of the best tokens, which hold nearly all the mass
+    )
 
     def __init__(self, model: Model, capacity: int) -> None:
         self.model, self.context = as_engine(model), min(capacity, model.cfg.max_seq_len)
@@ -67,17 +70,19 @@ class ModelDrafter(Drafter):
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """Stopping early is exact, as it depends only on drafts that are all handed over to be verified."""
-        confidence, top, rows = 1.0, None if self.min_confidence else history.top, self.model.cfg.vocab_size
+        confidence, top, known = 1.0, history.top, self.model.cfg.vocab_size
+        if top and self.min_confidence:
+            top = TopK(self.RIVALS, top.vocab_size)
         while len(history) <= self.context and confidence >= self.min_confidence:
-            tokens = history.tokens[self.cache.length :]
-            if rows >= history.vocab_size:
-                (logits,) = self.model.step(tokens, self.cache, 1, top=top).logits
-            else:  # the target has added tokens, which this model reads as token 0 and ranks last
-                (logits,) = self.model.step([token if token < rows else 0 for token in tokens], self.cache, 1).logits
-                logits = np.pad(logits, (0, history.vocab_size - rows), "minimum")
+            # The target may have added tokens, which this model reads as token 0 and ranks last.
+            tokens = [token if token < known else 0 for token in history.tokens[self.cache.length :]]
+            (logits,) = self.model.step(tokens, self.cache, 1, top=top).logits
+            if known < history.vocab_size and not isinstance(logits, Candidates):
+                logits = np.pad(logits, (0, history.vocab_size - known), "minimum")
             q = probabilities(logits, history)
-            if self.min_confidence and isinstance(logits, np.ndarray):
-                confidence /= np.exp(logits - logits.max()).sum()  # times the softmax of its best token
+            if self.min_confidence:
+                scores = logits.logits if isinstance(logits, Candidates) else logits
+                confidence /= np.exp(scores - scores.max()).sum()  # times the softmax of its best token
             yield rng.choose(q, len(history)), q
 
 
@@ -109,10 +114,12 @@ class BlockDrafter(Drafter):
             cache.rows[..., start : cache.length, :] = network.context_rows(states, start)
         anchor = as_batch(history.tokens[-1:], cache)
         slots = network(anchor, torch.tensor([len(history) - 1], device=device), cache.rows[..., : cache.length, :])
-        for slot in slots.split(1, dim=2):
-            state = network.given(slot[0], as_batch(history.tokens[-1:], cache))
-            q = probabilities(self.target.head(state[0])[0], history)
-            yield rng.choose(q, len(history)), q
+        # The head reads all the slots at once, unless each must first know the draft before it.
+        for part in slots[0].split(1 if network.reads_drafts else self.longest, dim=1):
+            states = network.given(part, as_batch(history.tokens[-1:], cache))
+            for logits in self.target.head(states[0], history.top):
+                q = probabilities(logits, history)
+                yield rng.choose(q, len(history)), q
 
 
 def drafter_for(loaded: Model | BlockNetwork, target: Model, capacity: int) -> ModelDrafter | BlockDrafter:

@@ -5,6 +5,7 @@ The faster engines in engines/ compute the same steps, so nothing else in decodi
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from config import ModelConfig
+from decoding.costs import step_size, torch_cost
 from model import MLA, Cache
 from zoo.llama import LanguageModel as LanguageModel
 from zoo.llama import LlamaConfig
@@ -35,11 +37,12 @@ class Candidates(NamedTuple):
 
 
 Logits = np.ndarray | Candidates  # for one position
+Rows = Sequence[Logits] | np.ndarray  # for several
 
 
 class Step(NamedTuple):
     hidden: States  # [1, s, d]: one state for each new token
-    logits: Sequence[Logits] | np.ndarray  # a row for each of the last tokens
+    logits: Rows  # a row for each of the last tokens
 
 
 @runtime_checkable
@@ -68,7 +71,7 @@ class Engine(Protocol):
         No module reads the last module's states, so of those an engine may return the last alone.
         """
 
-    def head(self, states: Tensor) -> np.ndarray:
+    def head(self, states: Tensor, top: TopK | None = None) -> Rows:
         """The logits [s, vocabulary] of final states [s, d]."""
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
@@ -119,37 +122,29 @@ class TorchEngine(Engine):
         wanted = {"taps": taps} if taps else {}  # a model without taps still serves the other drafters
         with self.decoding() as model:
             hidden, logits = model.forward_trunk(as_batch(tokens, cache), cache, n_logits, **wanted)
-        return Step(hidden, on_host(logits))
+        return Step(hidden, fetch(logits, top))
 
     def mtp_step(
         self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None
     ) -> Step:
         with self.decoding() as model:
             states, logits = model.mtp_forward(stacked(hidden), as_batch(tokens, cache), cache, depth, n_logits=1)
-        return Step(states, on_host(logits))
+        return Step(states, fetch(logits, top))
 
-    def head(self, states: Tensor) -> np.ndarray:
+    def head(self, states: Tensor, top: TopK | None = None) -> Rows:
         with self.decoding() as model:
-            return on_host(model.with_logits(states[None], None)[1])
+            return fetch(model.with_logits(states[None], None)[1], top)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.new_cache(1).rows.device
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        layers = 1 if mtp else self.cfg.n_layers
-        weights = layers * self.cfg.active_weights_per_layer + self.cfg.vocab_size * self.cfg.dim
-        return torch_cost(layers, weights, tokens)
+        return torch_cost(*step_size(self.cfg, mtp), tokens, self.device)
 
     def __getattr__(self, name: str) -> Any:
         """A user's drafter may call the model's own methods on its target, such as `forward_trunk`."""
         return getattr(object.__getattribute__(self, "model"), name)
-
-
-# What torch takes on two CPU cores, in microseconds. A small model waits for Python to call operators.
-PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 600, 500, 15
-PER_WEIGHT, PER_TOKEN_AND_WEIGHT = 1.5e-4, 0.2e-4
-
-
-def torch_cost(layers: int, weights: int, tokens: int) -> float:
-    per_layer, per_weight = PER_LAYER + PER_TOKEN_AND_LAYER * tokens, PER_WEIGHT + PER_TOKEN_AND_WEIGHT * tokens
-    return PER_STEP + layers * per_layer + weights * per_weight
 
 
 class Model(Protocol):
@@ -172,3 +167,16 @@ def stacked(states: Sequence[States]) -> Tensor:
 
 def on_host(logits: Tensor) -> np.ndarray:
     return logits.float().numpy(force=True)[0]
+
+
+def fetch(logits: Tensor, top: TopK | None) -> Rows:
+    """The rows of logits [1, n, vocabulary], on the host. A GPU sends only their top k, if that is all that is used."""
+    return on_host(logits) if top is None or logits.device.type == "cpu" else narrowed(logits, top)
+
+
+def narrowed(logits: Tensor, top: TopK) -> list[Candidates]:
+    """A stable sort gives a tie to the lower token, as the host does. `topk` would break ties as it pleased."""
+    best, tokens = logits[..., : top.vocab_size].float().sort(descending=True, stable=True)
+    # One copy means one wait for the device. A float32 holds any token's number exactly.
+    rows = on_host(torch.stack([tokens[..., : top.k].float(), best[..., : top.k]], dim=2))
+    return [Candidates(tokens.astype(np.int64), best.astype(np.float64)) for tokens, best in rows]

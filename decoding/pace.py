@@ -4,10 +4,13 @@ The choice rests on earlier rounds and on the engine's fixed costs, never on the
 command gives the same text. It is made before the round's first draw, so it cannot bias the output.
 """
 
+from functools import cache
 from typing import Protocol
 
 from config import require
-from decoding.engine import as_engine, torch_cost
+from console import note
+from decoding.costs import torch_cost
+from decoding.engine import as_engine
 from decoding.interfaces import Drafter, Model, Round, UserDrafter
 from zoo.blocks import BlockNetwork
 
@@ -65,6 +68,11 @@ class AutoPace:
                 break
         return best
 
+    def speedup(self, acceptance: float) -> float:
+        """Over plain decoding, at the best length."""
+        n = self.best_length(acceptance)
+        return sum(acceptance**i for i in range(n + 1)) * self.costs[0] / self.costs[n]
+
     def next_length(self) -> int:
         return self.length or int(self.until_trial <= 0)
 
@@ -100,14 +108,25 @@ def choose_pace(
     drafter = UserDrafter(drafter)
     if length is None or length == "auto":
         # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.
-        if greedy and drafter.stop_when_unsure():
-            return ConfidencePace(target, drafter.cost, drafter.round_cost, LONGEST_IF_SURE)
-        return AutoPace(target, drafter.cost, drafter.round_cost, drafter.longest or LONGEST)
+        sure = greedy and drafter.stop_when_unsure()
+        kind, longest = (ConfidencePace, LONGEST_IF_SURE) if sure else (AutoPace, drafter.longest or LONGEST)
+        pace = kind(target, drafter.cost, drafter.round_cost, longest)
+        if pace.speedup(pace.PRIOR) < 1 + pace.TOLERANCE:
+            say_it_cannot_pay(as_engine(target).name, pace.costs[1] / pace.costs[0])
+        return pace
     require(
         int(length) <= (drafter.longest or int(length)),
         f"{length} drafts were asked for and this drafter's block holds {drafter.longest}; lower --draft-length",
     )
     return FixedPace(int(length))
+
+
+@cache  # once is enough
+def say_it_cannot_pay(engine: str, steps: float) -> None:
+    note(
+        f"expect no speed-up: on the {engine} engine, a round with one draft from this drafter costs about {steps:.1f} "
+        "plain steps; try a cheaper --draft or another --engine"
+    )
 
 
 def step_cost(model: Model, tokens: int, mtp: bool = False, n_logits: int | None = None) -> float:
@@ -117,5 +136,9 @@ def step_cost(model: Model, tokens: int, mtp: bool = False, n_logits: int | None
 
 def block_costs(network: BlockNetwork, target: Model) -> tuple[float, float]:
     """Of a block drafter's pass, which always runs in torch, and of each draft that the target's head reads from it."""
-    layers, head = network.n_layers, target.cfg.vocab_size * target.cfg.dim
-    return torch_cost(layers, layers * network.weights_per_layer, network.cfg.block_size), torch_cost(0, head, 1)
+    layers, size, device = network.n_layers, network.cfg.block_size, network.mask_embedding.device
+    block = torch_cost(layers, layers * network.weights_per_layer, size, device)
+    head = target.cfg.vocab_size * target.cfg.dim
+    if network.reads_drafts:
+        return block, torch_cost(0, head, 1, device)
+    return block + torch_cost(0, head, size - 1, device), 0.0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from config import SampleConfig, require
-from decoding.engine import Candidates, Logits
+from decoding.engine import Candidates, Logits, Rows
 from decoding.history import History
 from decoding.interfaces import Distribution, one_hot
 
@@ -85,7 +85,7 @@ class TargetDistributions(Sequence[Distribution]):
     Each row is computed when it is first read, as most rules never look past the first rejection.
     """
 
-    def __init__(self, logits: Sequence[Logits] | np.ndarray, history: History, start: int, drafts: list[int]) -> None:
+    def __init__(self, logits: Rows, history: History, start: int, drafts: list[int]) -> None:
         self.logits, self.history, self.start, self.drafts = logits, history, start, drafts
         self.rows: list[Distribution | None] = [None] * len(logits)
 

@@ -12,12 +12,18 @@ import torch
 
 from config import LoadConfig, UserError, require
 from console import install_line, need, note
+from dataio.bpe import Tokenizer
+from dataio.loading import open_draft_model
+from decoding.costs import step_size
 from decoding.engine import Engine, LanguageModel, TorchEngine
+from devices import pick_device
 from engines.errors import ModelEdited, NotCompiled
 from model import DeepSeekFlashMini
+from settings import is_out_of_memory
 from zoo.blocks import BlockNetwork
 
 COMPILE_SECONDS = 15  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
+SMALL = 200e6  # weights; a Mac's CPU reads this many in less time than its GPU takes to launch a step's operators
 
 
 class Job(NamedTuple):
@@ -25,6 +31,17 @@ class Job(NamedTuple):
 
     requests: int
     tokens: int  # at most, in each
+
+
+def decoding_device(cfg: LoadConfig, model: LanguageModel) -> torch.device:
+    """As `pick_device`, except that `auto` leaves the GPU aside where the CPU was asked for or should be faster."""
+    device = pick_device(cfg.device)
+    if cfg.device == "auto" and (cfg.engine == "fused" or cfg.quantize):
+        return torch.device("cpu")
+    if cfg.device == "auto" and device.type == "mps" and cfg.engine != "compiled" and step_size(model.cfg)[1] < SMALL:
+        note("using the CPU, as a model this small would only wait for the GPU's launches; --device mps uses the GPU")
+        return torch.device("cpu")
+    return device
 
 
 class Launcher:
@@ -54,6 +71,15 @@ class Launcher:
         engine = self.start(model, int8=bool(self.quantize))
         self.name = engine.name
         return engine
+
+    def open_drafter(self, name: str, tokenizer: Tokenizer, target: LanguageModel) -> Engine | BlockNetwork:
+        try:
+            return self.start_drafter(open_draft_model(name, tokenizer, target))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = f"--draft {name} does not fit in the memory that the model leaves on {self.device}"
+            raise UserError(f"{cause}; use a smaller drafter, or --draft ngram") from None
 
     def start_drafter(self, drafter: LanguageModel | BlockNetwork) -> Engine | BlockNetwork:
         """A block drafter runs in torch. A large draft model is rounded unasked, which changes only its guesses."""

@@ -12,21 +12,21 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from config import require
 from console import note
-from decoding.engine import LanguageModel, States, Step, TopK, TorchEngine, as_batch, on_host, stacked
+from decoding.costs import step_size, weights_cost
+from decoding.engine import LanguageModel, Rows, States, Step, TopK, TorchEngine, as_batch, fetch, stacked
 from devices import require_compiler
 from model import Cache, DeepSeekFlashMini, MoE
 
 BLOCK = 9  # the newest token and eight drafts
 SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
 assert BLOCK <= MoE.FEW_TOKENS  # sorting tokens by expert would need their numbers on the host
-PER_STEP, PER_LAYER, PER_BLOCK_LAYER = 150, 50, 65  # microseconds; a guess for a GPU, as none has been measured
+PER_STEP, PER_LAYER, PER_BLOCK_LAYER = 150, 50, 65  # microseconds beside the weights' own; a guess for a GPU
 
 Outputs = tuple[Tensor, Tensor, Tensor]  # states, logits and the new cache rows
 
@@ -108,9 +108,10 @@ class Compiled(TorchEngine):
     backend: str | Callable[..., object] = "inductor"
 
     def __init__(self, model: LanguageModel, device: torch.device, attn: str | None = None) -> None:
-        if self.backend == "inductor" and device.type != "mps":
-            require_compiler("--engine compiled")
+        if self.backend == "inductor":
+            require_compiler("--engine compiled", device)
         super().__init__(model, attn)
+        self.device = device
         if isinstance(model, DeepSeekFlashMini):
             with self.decoding():
                 same = attends_alike(model)
@@ -149,19 +150,21 @@ class Compiled(TorchEngine):
         self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
     ) -> Step:
         if len(tokens) > (BLOCK if cache.length else 1):  # plain decoding need not compile a block for its prompt
-            return super().step(tokens, cache, n_logits, taps)
-        states, logits = self.run(-1, None, tokens, cache, n_logits)
+            return super().step(tokens, cache, n_logits, taps, top)
+        states, logits = self.run(-1, None, tokens, cache, n_logits, top)
         return Step(torch.stack([states[:, :, tap] for tap in taps], dim=2) if taps else states[:, :, -1], logits)
 
     def mtp_step(
         self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None
     ) -> Step:
         if len(tokens) > BLOCK:
-            return super().mtp_step(hidden, tokens, cache, depth)
-        return Step(*self.run(depth, stacked(hidden), tokens, cache, 1))
+            return super().mtp_step(hidden, tokens, cache, depth, top)
+        return Step(*self.run(depth, stacked(hidden), tokens, cache, 1, top))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        return PER_STEP + (1 if mtp else self.cfg.n_layers) * (PER_LAYER if tokens == 1 else PER_BLOCK_LAYER)
+        layers, weights = step_size(self.cfg, mtp)
+        size, per_layer = (1, PER_LAYER) if tokens == 1 else (BLOCK, PER_BLOCK_LAYER)
+        return PER_STEP + layers * per_layer + weights_cost(weights, size, self.device)
 
     def step_for(self, depth: int, size: int, rows: Tensor) -> FixedStep:
         if (key := (depth, size, rows.data_ptr())) not in self.steps:
@@ -185,8 +188,8 @@ class Compiled(TorchEngine):
             return FixedStep(recorded(step), hidden, tokens, start, read)
 
     def run(
-        self, depth: int, hidden: Tensor | None, tokens: list[int], cache: Cache, n_logits: int
-    ) -> tuple[Tensor, np.ndarray]:
+        self, depth: int, hidden: Tensor | None, tokens: list[int], cache: Cache, n_logits: int, top: TopK | None
+    ) -> tuple[Tensor, Rows]:
         count = len(tokens)
         start, size = cache.claim(count), 1 if count == 1 else BLOCK
         with self.decoding():
@@ -198,4 +201,4 @@ class Compiled(TorchEngine):
                 step.hidden[:, :count] = hidden
             states, logits, new_rows = step.run()
             cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]
-            return states[:, :count].clone(), on_host(logits[:, count - n_logits : count].clone())
+            return states[:, :count].clone(), fetch(logits[:, count - n_logits : count].clone(), top)

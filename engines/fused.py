@@ -1,7 +1,6 @@
 """What the fused engines of the two architectures share: the head, narrowing its logits, and the costs."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,7 +9,8 @@ from numpy import ndarray as Array
 from torch import Tensor
 
 from config import require
-from decoding.engine import Candidates, Engine, Logits, TopK
+from decoding.costs import step_size
+from decoding.engine import Candidates, Engine, Rows, TopK
 from engines.integer_simd import multiply_add, vnni
 from engines.jit import entry_point, inlined, kernel
 from engines.kernels import as_floats, from_sort_key, multiply, sort_key
@@ -91,7 +91,7 @@ class Fused(Engine):
     def prepare(self, capacity: int, speculative: bool) -> None:
         pass
 
-    def logits(self, states: Array, top: TopK | None) -> Sequence[Logits] | Array:
+    def logits(self, states: Array, top: TopK | None) -> Rows:
         rows = np.empty((len(states), self.cfg.vocab_size), f32)
         if top is None or not 0 < top.k <= min(MOST_CANDIDATES, top.vocab_size, self.cfg.vocab_size):
             if len(states):
@@ -101,15 +101,14 @@ class Fused(Engine):
         head_step(states, self.head_weights, rows, min(top.vocab_size, self.cfg.vocab_size), tokens, best)
         return [Candidates(tokens[i], best[i]) for i in range(len(states))]
 
-    def head(self, states: Tensor) -> Array:
+    def head(self, states: Tensor, top: TopK | None = None) -> Rows:
         require(states.shape[1:] == (self.cfg.dim,), "the fused engine takes the states of one sequence")
         wake_workers()
-        return np.asarray(self.logits(as_floats(states), None))
+        return self.logits(as_floats(states), top)
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
         cfg, size, python = self.cfg, self.head_weights.itemsize, PER_STEP + PER_ROW * tokens
-        layers, head = 1 if mtp else cfg.n_layers, cfg.vocab_size * cfg.dim
-        weights = layers * cfg.active_weights_per_layer + head
+        (layers, weights), head = step_size(cfg, mtp), cfg.vocab_size * cfg.dim
         if weights * size < CACHE_BYTES:  # the cores share the head, and the second core takes a second token
             return python + (weights - head / 2) * (PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * max(0, tokens - 2))
         # Memory and arithmetic overlap, though not perfectly.
@@ -140,4 +139,4 @@ class Fused(Engine):
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         require(len(hidden) == 1, "the fused engine takes the states of one sequence")
         skipped = 0 if n_logits is None else max(0, hidden.shape[1] - n_logits)
-        return hidden, torch.from_numpy(self.head(hidden[0, skipped:]))[None]
+        return hidden, torch.as_tensor(self.head(hidden[0, skipped:]))[None]

@@ -11,7 +11,9 @@ from config import SampleConfig
 from console import progress_bar
 from dataio.bpe import Tokenizer
 from dataio.saving import append_line, recover_lines
-from decoding.probabilities import filtered
+from decoding.engine import fetch
+from decoding.history import History
+from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
 from zoo.llama import LanguageModel
 
@@ -43,14 +45,15 @@ def collect(write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: 
 def write_freely(model: LanguageModel, tokenizer: Tokenizer, n_tokens: int, rng: Randomness, limit: int) -> Texts:
     """Texts that need no prompt are all as long as each other at every step, so many can be written at once."""
     count = max(1, min(-(-n_tokens // limit), 128, 2**31 // model.new_cache(limit).rows.nbytes))
-    cache, cfg, bos = model.new_cache(limit, count), SampleConfig(), tokenizer.encode("", bos=True)
+    cache, bos = model.new_cache(limit, count), tokenizer.encode("", bos=True)
+    history = History(bos, limit, SampleConfig(), tokenizer)  # one serves all, as the default sampling has no penalties
     # Left to itself, a model nearly always opens with one kind of text. A random token leads into every kind.
     rows = [[*bos, rng.choose(np.ones(tokenizer.vocab_size), len(bos))] for _ in range(count)]
     for _ in progress_bar(range(limit - len(bos)), desc=f"{count} texts at once", leave=False):
         unread = torch.tensor([row[cache.length :] for row in rows], device=cache.rows.device)
-        logits = model.forward_trunk(unread, cache, n_logits=1)[1][:, 0, : tokenizer.vocab_size]
-        for row, scores in zip(rows, logits.float().numpy(force=True), strict=True):
-            row.append(rng.choose(filtered(scores, cfg), len(row)))
+        logits = model.forward_trunk(unread, cache, n_logits=1)[1].transpose(0, 1)
+        for row, scores in zip(rows, fetch(logits, history.top), strict=True):
+            row.append(rng.choose(probabilities(scores, history), len(row)))
     breaks = {*tokenizer.eos_ids, *bos}
     runs = [(ended, list(ids)) for row in rows for ended, ids in groupby(row, breaks.__contains__)]
     return [(ids, len(ids)) for ended, ids in runs if not ended] or [([], count * limit)]

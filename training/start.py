@@ -28,7 +28,7 @@ class Start:
         self.flags, self.options, self.out = flags, options, Path(options.out).expanduser()
         self.dist = Distributed(options.device)
         if options.compile:
-            require_compiler("--compile")
+            require_compiler("--compile", self.dist.device)
         self.last = str(self.out / "last.pt") if options.resume else None
         self.saved = read_paused(self.last, flags, script) if self.last else {}
         self.state: dict[str, Any] = self.saved.get("training", {})

@@ -55,6 +55,7 @@ class BlockNetwork(nn.Module):
     frequencies: Tensor
     n_layers: int
     weights_per_layer: int
+    reads_drafts = False  # whether `given` looks at the token before a slot
 
     def __init__(
         self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...], mask_token: int | None = None

@@ -60,6 +60,7 @@ class DFlash(BlockNetwork):
         self.layers = [Block(shape, dense=True) for _ in range(cfg.draft_layers)]
         self.blocks = nn.ModuleList(self.layers)  # the same, under the name that files know them by
         self.bias = TokenBias(dim) if cfg.token_bias else None
+        self.reads_drafts = cfg.token_bias
         self.norm = RMSNorm(dim, EPS)
         self.norm.weight.data.copy_(self.target.final_norm)  # the scale that the head expects
         self.register_buffer("frequencies", rope_frequencies(shape.rope_dim, ROPE_THETA), persistent=False)

@@ -95,9 +95,11 @@ class LlamaConfig:
 
 
 def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) -> Tensor:
-    """Weights narrower than x are widened a slice at a time, so that no whole copy ever exists."""
+    """A GPU multiplies in the weight's type. A CPU widens it, a slice at a time so that no whole copy ever exists."""
     if isinstance(weight, nn.Module):  # a matrix with an adapter; see lora_inject.py
         out = weight(x)
+    elif x.device.type != "cpu":
+        out = F.linear(x.to(weight.dtype), weight).to(x.dtype)
     elif weight.dtype == x.dtype or torch.compiler.is_compiling():
         out = F.linear(x, weight.to(x.dtype))
     else:
@@ -179,8 +181,12 @@ class Llama:
     def attention(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
         rows[..., -x.shape[1] :, :] = self.cache_rows(x, w, rope)
         queries = rotate_halves(self.heads("q", x, w), rope)
-        heads = F.scaled_dot_product_attention(queries, rows[0], rows[1], mask, is_causal=mask is None, enable_gqa=True)
-        return project("o", heads.transpose(1, 2).flatten(2), w)
+        # Each group of heads attends as a sequence of its own, to a view of its one key and value. Torch's `enable_gqa`
+        # would do the same, but with a mask it sends CUDA to its slowest kernel.
+        groups = queries.unflatten(1, (self.cfg.n_kv_heads, -1)).flatten(0, 1)
+        keys, values = rows.flatten(1, 2)[:, :, None].expand(-1, -1, groups.shape[1], -1, -1)
+        heads = F.scaled_dot_product_attention(groups, keys, values, mask, is_causal=x.shape[1] > 1 and mask is None)
+        return project("o", heads.reshape_as(queries).transpose(1, 2).flatten(2), w)
 
 
 LanguageModel = DeepSeekFlashMini | Llama  # either architecture
