@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/requirements.txt
 	$(BIN)/python generate.py --ckpt bundled --spec --prompt "Once upon a time"
 	$(BIN)/python generate.py --ckpt bundled --spec --prompt "在深夜，"
-	$(BIN)/python generate.py --ckpt bundled --compare --prompt "Once upon a time" --engine fused --device cpu
+	$(BIN)/python generate.py --ckpt bundled --compare --prompt "Once upon a time" --engine fused
 
 test: .venv/requirements-dev.txt
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
