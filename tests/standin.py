@@ -11,8 +11,9 @@ The project sees `device.type == "cuda"` or `"mps"`, and so takes its real branc
 To torch the device is a backend of its own, called "standin", so code must pass devices and not their names.
 
 It cannot show speed, memory use, the numerics of real kernels, an operator that MPS lacks, a race between streams,
-the code that inductor and Triton generate, NCCL, or a second device. Its counts are of torch's operators, and a real
-device may launch several kernels for one of them.
+NCCL, or a second device. Dynamo cannot trace its tensors, so `torch.compile` does nothing here, and the code that
+inductor and Triton would generate is never run. Its counts are of torch's operators, and a real device may launch
+several kernels for one of them.
 """
 
 import ctypes
@@ -20,14 +21,13 @@ import functools
 import gc
 import re
 import sys
-from collections import Counter
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import torch
+from standin_counts import count_attention, count_launch, count_read, count_upload
+from standin_counts import counting as counting
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -36,6 +36,7 @@ import devices
 
 NAME = "standin"
 aten = torch.ops.aten
+real_device_type = torch.device.type.__get__
 COPIES = {aten.copy_, aten._to_copy}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # the indices may be on the host
 # The host needs a value from these, or the size of their result.
@@ -44,88 +45,18 @@ WAITING = {aten._local_scalar_dense, aten.bincount, aten.nonzero, aten.equal, at
 FUSED = {aten.scaled_dot_product_attention, aten.rms_norm}
 
 # `tape` is a list while a graph is captured. torch drops a library's kernels once nothing refers to the library.
-state = SimpleNamespace(kind=None, tape=None, counts=[], libraries=[])
-
-# ---- Counting ----------------------------------------------------------------------------------
-
-
-class Attention(NamedTuple):
-    """One call of scaled_dot_product_attention."""
-
-    has_mask: bool
-    is_causal: bool
-    cudnn_enabled: bool
-    queries: int
-    keys: int
-
-
-@dataclass
-class Counts:
-    by_operator: Counter = field(default_factory=Counter)  # by name, such as "mm"; a graph's replay is one "replay"
-    waits: int = 0  # reads by the host, each of which waits for all the work before it
-    read_bytes: int = 0
-    uploads: int = 0
-    attention: list[Attention] = field(default_factory=list)
-
-    @property
-    def operators(self):
-        """Kernels launched. Views, allocations and transfers launch none."""
-        return self.by_operator.total()
-
-
-@contextmanager
-def counting():
-    """Yields the `Counts` of what the device does inside the block. Blocks may nest."""
-    state.counts.append(Counts())
-    try:
-        yield state.counts[-1]
-    finally:
-        state.counts.pop()
-
-
-def count_launch(name):
-    for counts in state.counts:
-        counts.by_operator[name] += 1
-
-
-def count_read(size):
-    refuse_during_capture("a read by the host")
-    for counts in state.counts:
-        counts.waits += 1
-        counts.read_bytes += size
-
-
-def count_upload():
-    refuse_during_capture("an upload")
-    for counts in state.counts:
-        counts.uploads += 1
-
-
-def count_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-    cudnn_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    for counts in state.counts:
-        counts.attention.append(
-            Attention(attn_mask is not None, is_causal, cudnn_enabled, query.size(-2), key.size(-2))
-        )
-
-
-def refuse_during_capture(what):
-    if state.tape is not None:
-        raise RuntimeError(f"operation not permitted when stream is capturing: {what}")
-
+state = SimpleNamespace(kind=None, tape=None, libraries=[])
 
 # ---- Tensors and operators ---------------------------------------------------------------------
 
 
 def map_tensors(function, tree):
     """As torch's own `tree_map_only`, which is several times slower."""
-    if isinstance(tree, torch.Tensor):
-        return function(tree)
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return type(tree)([map_tensors(function, branch) for branch in tree])
     if isinstance(tree, dict):
         return {key: map_tensors(function, branch) for key, branch in tree.items()}
-    return tree
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
 
 
 def tensors_in(tree):
@@ -196,11 +127,15 @@ def unwrapped(tensor):
 
 
 def is_standin(device):
-    return isinstance(device, torch.device) and device.type == NAME
+    return isinstance(device, torch.device) and real_device_type(device) == NAME
 
 
 class EveryOperator(TorchDispatchMode):
     """Also catches the operators that are given no tensor of ours, such as `torch.zeros(3, device=device)`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is traced here, and hiding from Dynamo would slow every operator
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         return dispatch(op, args, kwargs or {})
@@ -208,8 +143,8 @@ class EveryOperator(TorchDispatchMode):
 
 @functools.cache
 def is_made_of_others(op):
-    composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
-    return composite and op.overloadpacket not in FUSED
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU") and op.overloadpacket not in FUSED
 
 
 def dispatch(op, args, kwargs):
@@ -227,9 +162,9 @@ def dispatch(op, args, kwargs):
     if packet is aten.copy_:
         to_device, source = isinstance(args[0], DeviceTensor), args[1]
     if packet in COPIES and not to_device:
-        count_read(source.nbytes)
+        read(source.nbytes)
     elif packet in COPIES and not isinstance(source, DeviceTensor):
-        count_upload()
+        upload()
     elif to_device:
         check_devices(op, args, kwargs, tensors if from_device else [])
         count_operator(op, args, kwargs)
@@ -241,6 +176,21 @@ def dispatch(op, args, kwargs):
     if state.tape is not None and not op.is_view:
         state.tape.append((op, inner_args, inner_kwargs, result))
     return wrapped(op, args, kwargs, result) if to_device else result
+
+
+def read(size):
+    refuse_during_capture("a read by the host")
+    count_read(size)
+
+
+def upload():
+    refuse_during_capture("an upload")
+    count_upload()
+
+
+def refuse_during_capture(what):
+    if state.tape is not None:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {what}")
 
 
 def check_devices(op, args, kwargs, tensors):
@@ -258,13 +208,13 @@ def check_devices(op, args, kwargs, tensors):
 def count_operator(op, args, kwargs):
     packet = op.overloadpacket
     if packet in WAITING:
-        count_read(8)
+        read(8)
     if packet in INDEXING:
         for index in tensors_in(args[1]):
             if not isinstance(index, DeviceTensor):
-                count_upload()
+                upload()
             elif index.dtype == torch.bool:  # how many it picks decides a shape
-                count_read(8)
+                read(8)
     if packet is aten.scaled_dot_product_attention:
         count_attention(*args, **kwargs)
     only_describes = op.is_view or torch.Tag.inplace_view in op.tags or "empty" in packet.__name__
@@ -358,15 +308,15 @@ def library(namespace):
 def asking_code_sees():
     """The device's type, for the caller of a property. If torch saw "cuda", it would call a missing driver."""
     module = sys._getframe(2).f_globals.get("__name__", "")
-    return NAME if module.partition(".")[0] in ("torch", __name__) else state.kind
+    return NAME if module.partition(".")[0] == "torch" else state.kind
 
 
 def disguise_device_type():
     """torch lets no backend be named "cuda" or "mps", so `device.type` itself has to be replaced."""
-    real_type, real_autocast = torch.device.type, torch.autocast.__init__
+    real_autocast = torch.autocast.__init__
 
     def device_type(device):
-        name = real_type.__get__(device)
+        name = real_device_type(device)
         return asking_code_sees() if name == NAME else name
 
     # A class written in C refuses `setattr`. This reaches the dictionary behind its read-only view.
@@ -387,6 +337,7 @@ def register_backend():
 
     _setup_privateuseone_for_python_backend(NAME, Backend())
     torch.autograd.set_multithreading_enabled(False)  # a backend written in Python has no thread for backward passes
+    torch.compiler.set_stance("force_eager")
     real_tensor, attend = torch.tensor, aten.scaled_dot_product_attention.default
 
     def tensor(data, device=None, **options):
@@ -403,6 +354,22 @@ def register_backend():
     torch.tensor = tensor
     library("aten").impl(attend, attend_with_gradients, "AutogradPrivateUse1")
     EveryOperator().__enter__()
+
+
+def keep_parameters_when_moved():
+    """To a real device, `Module.to` moves each parameter in place. For a tensor subclass it would make new ones."""
+    real_apply = torch.nn.Module._apply
+
+    def apply(module, function, recurse=True):
+        before = dict(module._parameters)
+        real_apply(module, function, recurse)
+        for name, parameter in before.items():
+            if module._parameters[name] is not parameter:
+                torch.utils.swap_tensors(parameter, module._parameters[name])
+                module._parameters[name] = parameter
+        return module
+
+    torch.nn.Module._apply = apply
 
 
 def offer_to_the_project(device):
@@ -422,6 +389,7 @@ def install(kind):
     state.kind = kind
     register_backend()
     disguise_device_type()
+    keep_parameters_when_moved()
     if kind == "cuda":
         imitate_cuda()
     offer_to_the_project(device := torch.device(NAME, 0))

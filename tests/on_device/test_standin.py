@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from standin import Attention, counting
+from standin import counting
+from standin_counts import Attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import devices
@@ -49,6 +50,13 @@ def test_mixed_devices_are_refused(mix, inference, x):
 
 def test_a_number_or_indices_from_the_host_are_allowed(x):
     assert (x * torch.tensor(2.0))[torch.tensor([3, 1])].tolist() == [6, 2]
+
+
+def test_a_module_keeps_its_parameters_when_it_moves(device):
+    layer = torch.nn.Linear(2, 2)
+    weight = layer.weight
+    for destination in (device, torch.device("cpu")):
+        assert layer.to(destination).weight is weight and weight.device == destination and weight.requires_grad
 
 
 def test_numpy_is_refused(x):
