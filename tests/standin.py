@@ -7,7 +7,7 @@
 It refuses mixed devices, `.numpy()`, the CPU's random generators, float64 on MPS, and any transfer while a CUDA graph
 is captured. As CUDA it also applies CUDA's autocast, and replays graphs without running Python again.
 
-The project sees `device.type == "cuda"` or `"mps"`, and so takes its real branches. Only `pick_device` is replaced.
+The project sees `device.type == "cuda"` or `"mps"`, and so takes its real branches. Only `pick_device` is wrapped.
 To torch the device is a backend of its own, called "standin", so code must pass devices and not their names.
 
 It cannot show speed, memory use, the numerics of real kernels, an operator that MPS lacks, a race between streams,
@@ -162,9 +162,9 @@ def dispatch(op, args, kwargs):
     if packet is aten.copy_:
         to_device, source = isinstance(args[0], DeviceTensor), args[1]
     if packet in COPIES and not to_device:
-        read(source.nbytes)
+        transfer(count_read, source.nbytes)
     elif packet in COPIES and not isinstance(source, DeviceTensor):
-        upload()
+        transfer(count_upload)
     elif to_device:
         check_devices(op, args, kwargs, tensors if from_device else [])
         count_operator(op, args, kwargs)
@@ -178,19 +178,11 @@ def dispatch(op, args, kwargs):
     return wrapped(op, args, kwargs, result) if to_device else result
 
 
-def read(size):
-    refuse_during_capture("a read by the host")
-    count_read(size)
-
-
-def upload():
-    refuse_during_capture("an upload")
-    count_upload()
-
-
-def refuse_during_capture(what):
+def transfer(count, *size):
+    """A graph cannot hold a transfer, as the host takes no part in a replay."""
     if state.tape is not None:
-        raise RuntimeError(f"operation not permitted when stream is capturing: {what}")
+        raise RuntimeError("operation not permitted when stream is capturing")
+    count(*size)
 
 
 def check_devices(op, args, kwargs, tensors):
@@ -208,13 +200,13 @@ def check_devices(op, args, kwargs, tensors):
 def count_operator(op, args, kwargs):
     packet = op.overloadpacket
     if packet in WAITING:
-        read(8)
+        transfer(count_read, 8)
     if packet in INDEXING:
         for index in tensors_in(args[1]):
             if not isinstance(index, DeviceTensor):
-                upload()
+                transfer(count_upload)
             elif index.dtype == torch.bool:  # how many it picks decides a shape
-                read(8)
+                transfer(count_read, 8)
     if packet is aten.scaled_dot_product_attention:
         count_attention(*args, **kwargs)
     only_describes = op.is_view or torch.Tag.inplace_view in op.tags or "empty" in packet.__name__
@@ -306,7 +298,7 @@ def library(namespace):
 
 
 def asking_code_sees():
-    """The device's type, for the caller of a property. If torch saw "cuda", it would call a missing driver."""
+    """The device's type, for our caller's caller. If torch saw "cuda", it would call a missing driver."""
     module = sys._getframe(2).f_globals.get("__name__", "")
     return NAME if module.partition(".")[0] == "torch" else state.kind
 
@@ -373,11 +365,17 @@ def keep_parameters_when_moved():
 
 
 def offer_to_the_project(device):
-    real_pick_device = devices.pick_device
+    """The project's own `pick_device` runs, and only its answer is exchanged for the stand-in."""
+    real_pick_device, backend = devices.pick_device, torch.cuda if state.kind == "cuda" else torch.backends.mps
+
+    def device_count():
+        return int(asking_code_sees() == state.kind)
 
     def pick_device(name="auto"):
-        return device if str(name) in ("auto", state.kind, f"{state.kind}:0", str(device)) else real_pick_device(name)
+        picked = real_pick_device(state.kind if str(name) == str(device) else name)
+        return device if picked.type == state.kind else picked
 
+    backend.is_available = backend.device_count = device_count
     for module in list(sys.modules.values()):  # some have imported it by name already
         if getattr(module, "__dict__", {}).get("pick_device") is real_pick_device:
             module.pick_device = pick_device

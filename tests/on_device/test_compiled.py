@@ -12,7 +12,7 @@ from tiny import write_drafter, write_model
 from engines.compiled import Compiled
 from generate import Generator
 
-GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True, "logprobs": True}
+GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 
 
 @pytest.fixture(autouse=True)
@@ -31,16 +31,18 @@ def test_requests_and_turns_equal_the_cpus(family, drafters, kind):
 
     def assert_same(ours, theirs):
         assert (ours["ids"], ours.get("accepted")) == (theirs["ids"], theirs.get("accepted"))
-        np.testing.assert_allclose(ours["logprobs"], theirs["logprobs"], atol=1e-3)
+        np.testing.assert_allclose(ours.get("logprobs", []), theirs.get("logprobs", []), atol=1e-3)
 
     # Each request has another prompt, so a graph that kept an earlier one's tokens or position would show.
-    for prompt, options in zip(["Hi", "A longer prompt than a block", "x"], [{}, *drafting], strict=True):
+    for prompt, options in zip(
+        ["Hi", "A longer prompt than a block", "x"], [{"logprobs": True}, *drafting], strict=True
+    ):
         with counting() as counts:
             meta = complete(compiled, prompt, **GREEDY, **options)
         assert_same(meta, complete(cpus, prompt, **GREEDY, **options))
         assert counts.operators and (counts.by_operator["replay"] > 0) == (kind == "cuda")
 
-    chats = [generator.chat(**GREEDY, **drafting[0]) for generator in (compiled, cpus)]
+    chats = [generator.chat(logprobs=True, **GREEDY, **drafting[0]) for generator in (compiled, cpus)]
     for text in ("a", "bc"):
         assert_same(*(chat.send(text).finish() for chat in chats))
 

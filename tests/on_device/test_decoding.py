@@ -16,8 +16,7 @@ from config import UserError
 from generate import Generator
 
 PROMPT = "abcabcabcabcabcabcab"  # more than MoE.FEW_TOKENS, so that both ways of mixing experts run
-# These favour the prompt's own tokens, which gives a lookup something to find.
-REQUEST = f"--ckpt model --engine torch --prompt {PROMPT} --repetition-penalty 0.2 --max-new-tokens 10 --ignore-eos"
+REQUEST = f"--ckpt model --engine torch --prompt {PROMPT} --max-new-tokens 10 --ignore-eos"
 # For a log-probability. bfloat16 keeps 8 bits of a logit, and float16 keeps 11.
 TOLERANCE = {"llama-bfloat16": 0.1, "llama-float16": 0.02}
 
@@ -25,17 +24,22 @@ TOLERANCE = {"llama-bfloat16": 0.1, "llama-float16": 0.02}
 @pytest.fixture
 def generated(capsys):
     def generated(flags, device):
-        run(generate, f"{REQUEST} --json --logprobs {flags}", device)
+        run(generate, f"{REQUEST} --json {flags}", device)
         return json.loads(capsys.readouterr().out)
 
     return generated
+
+
+def greedy(drafter):
+    """For a lookup, it favours the prompt's own tokens, so that there is something to find."""
+    return "--temperature 0" + " --repetition-penalty 0.2" * (drafter == "ngram")
 
 
 def assert_same(ours, cpus):
     """Counts of drafts would differ if a drafter went wrong on the device, which the text alone would not show."""
     for key in ("ids", "text", "drafted", "accepted"):
         assert ours.get(key) == cpus.get(key)
-    np.testing.assert_allclose(ours["logprobs"], cpus["logprobs"], atol=1e-4)
+    np.testing.assert_allclose(ours.get("logprobs", []), cpus.get("logprobs", []), atol=1e-4)
 
 
 @torch.no_grad()
@@ -49,27 +53,27 @@ def logprobs_on_the_cpu(meta):
 @pytest.mark.parametrize(
     ("family", "flags"), [("ours", "--attn naive"), ("ours", "--attn absorb"), ("llama-float32", "")]
 )
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_plain_decoding_equals_the_cpus(family, flags, temperature, kind, generated):
+@pytest.mark.parametrize("sampling", ["--temperature 0", "--top-k 20", "--top-k 0 --logprobs"])
+def test_plain_decoding_equals_the_cpus(family, flags, sampling, kind, generated):
     write_model(family)
-    flags += f" --temperature {temperature}"
+    flags += f" {sampling}"
     assert_same(generated(flags, kind), generated(flags, "cpu"))
 
 
 @pytest.mark.parametrize(("family", "drafter"), pairings(FLOAT32))
 def test_greedy_speculation_equals_the_cpus(family, drafter, kind, generated):
     write_model(family)
-    flags = f"--temperature 0 --draft {write_drafter(drafter, family)} --draft-length 3"
+    flags = f"{greedy(drafter)} --draft {write_drafter(drafter, family)} --draft-length 3"
     meta = generated(flags, kind)
     assert_same(meta, generated(flags, "cpu"))
-    assert meta["drafted"] and meta["ids"] == generated("--temperature 0", "cpu")["ids"]
+    assert meta["drafted"] and meta["ids"] == generated(greedy(drafter), "cpu")["ids"]
 
 
 @pytest.mark.parametrize(("family", "drafter"), [*pairings(SIXTEEN_BITS), *((name, None) for name in SIXTEEN_BITS)])
 def test_16_bit_logits_are_near_the_cpus(family, drafter, kind, generated):
     write_model(family)
     flags = f"--draft {write_drafter(drafter, family)} --draft-length 3" if drafter else ""
-    meta = generated(f"--temperature 0 {flags}", kind)
+    meta = generated(f"{greedy(drafter)} --logprobs {flags}", kind)
     assert meta.get("drafted") or not drafter
     errors = abs(logprobs_on_the_cpu(meta).numpy() - meta["logprobs"])
     assert 1e-5 < errors.max() < TOLERANCE[family]  # with no error at all, the arithmetic was not in 16 bits
@@ -78,7 +82,9 @@ def test_16_bit_logits_are_near_the_cpus(family, drafter, kind, generated):
 @pytest.mark.parametrize("rule", generate.RULES)
 def test_each_rule_samples_as_on_the_cpu(rule, kind, generated):
     write_model("ours")
-    flags = f"--verify {rule} --draft-length 3 --temperature 2 --top-k 0"
+    # topp keeps only the five best tokens, which a random MTP head would never hit.
+    drafting = "--draft model --top-k 10" if rule == "topp" else "--draft mtp --top-k 200"
+    flags = f"--verify {rule} {drafting} --draft-length 3 --temperature 2"
     meta = generated(flags, kind)
     assert_same(meta, generated(flags, "cpu"))
     assert 0 < meta["accepted"] < meta["drafted"]
@@ -87,7 +93,7 @@ def test_each_rule_samples_as_on_the_cpu(rule, kind, generated):
 @pytest.mark.parametrize(("family", "drafter"), pairings(["ours", "llama-bfloat16"]))
 def test_the_draft_length_can_be_left_to_the_program(family, drafter, kind, generated):
     write_model(family)
-    meta = generated(f"--draft {write_drafter(drafter, family)}", kind)
+    meta = generated(f"--logprobs --draft {write_drafter(drafter, family)}", kind)
     np.testing.assert_allclose(meta["logprobs"], logprobs_on_the_cpu(meta), atol=TOLERANCE.get(family, 1e-4))
 
 

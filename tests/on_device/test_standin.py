@@ -124,7 +124,8 @@ def test_counts(inference, device):
 def test_attention_is_recorded(inference, device):
     q, k = torch.ones(1, 1, 2, 4, device=device), torch.ones(1, 1, 3, 4, device=device)
     with torch.inference_mode(inference), counting() as counts:
-        F.scaled_dot_product_attention(q, q, q, is_causal=True)
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]):
+            F.scaled_dot_product_attention(q, q, q, is_causal=True)
         with sdpa_kernel(SDPBackend.MATH):
             F.scaled_dot_product_attention(q, k, k, q.new_zeros(2, 3))
     assert counts.attention == [Attention(False, True, True, 2, 2), Attention(True, False, False, 2, 3)]

@@ -78,8 +78,11 @@ def test_a_run_follows_the_cpus_and_resumes_exactly(name, kind):
     script, flags = prepared(name)
     fit(script, f"{flags} --out cpu", "cpu")
     fit(script, f"{flags} --out whole", kind)
-    errors = abs(np.array(figures("whole")) - figures("cpu"))
-    assert 1e-5 < errors.max() < 0.05 if kind == "cuda" else errors.max() < 1e-3  # CUDA trains in bfloat16
+    error = abs(np.array(figures("whole")) / figures("cpu") - 1).max()
+    if kind == "cuda":  # it trains in bfloat16, whose rounding sends a few tokens to other experts
+        assert 1e-5 < error < 0.06
+    else:
+        assert error < 1e-3
 
     fit(script, f"{flags} --out halves --stop-at 2", kind)
     fit(script, "--out halves --resume", kind)
