@@ -1,6 +1,14 @@
-"""The block drafters: what a block sees, their files, and training them."""
+"""The block drafters, DFlash and LoRA-Inject: what a block sees, their files, and training them.
+
+A block is the newest token, called the anchor, and a masked slot for each draft after it. zoo/blocks.py has the
+picture. Here a block has four slots, so it gives three drafts.
+
+A faulty drafter never changes the text, as the target verifies every draft. It only gets fewer of them accepted.
+So most of these tests look at the drafter's own output.
+"""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    ENGINES,
     ODD,
     block_network,
     byte_tokenizer,
@@ -17,7 +26,7 @@ from helpers import (
     random_model,
     toy_tokenizer,
 )
-from test_drafters import ENGINES, forced_rounds, softmax
+from test_drafters import forced_rounds, softmax
 
 import distill
 import evaluate
@@ -32,174 +41,252 @@ from training.block_run import BlockLoss
 TOKENS = toy_tokenizer(*"abcdefg")
 KINDS = ["dflash", "lora-inject"]
 TARGETS = {"ours": lambda: random_model(ODD, vocab_size=8), "llama": lambda: random_llama(8)}
-every_pair = pytest.mark.parametrize(("kind", "target"), [(kind, target) for kind in KINDS for target in TARGETS])
+every_kind = pytest.mark.parametrize("kind", KINDS)
+every_target = pytest.mark.parametrize("target", TARGETS)
 
 
+@torch.no_grad()
 def training_logits(network, tokens, anchors):
-    with torch.no_grad():
-        return BlockLoss(network).pairs(torch.tensor([tokens]), torch.tensor(anchors))[1][0]
+    """[anchors, drafts, vocabulary]: the drafter's logits as training computes them, for a block at each anchor."""
+    _, logits = BlockLoss(network).pairs(torch.tensor([tokens]), torch.tensor(anchors))
+    return logits[0]
+
+
+# ---- What a block sees
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@every_pair
+@every_target
+@every_kind
 def test_after_any_rollback_decoding_equals_training(monkeypatch, kind, target, engine):
-    """Decoding has merged adapters, absorbed attention and one block. Training has none of these."""
+    """Decoding has a cache, merged adapters, absorbed attention and one block. Training has none of these."""
     model = TARGETS[target]()
-    generator = generator_for(model, TOKENS, block_network(kind, model).for_decoding(), engine=engine)
-    rounds = forced_rounds(monkeypatch, generator, [3, 0, 2, 3, 1, 0], [1], draft="other", draft_length=3)
-    for before, drafts, q, _ in rounds:
-        logits = training_logits(block_network(kind, model), before + drafts, [0, len(before) - 1, len(before) // 2])
-        np.testing.assert_allclose(q, softmax(logits[1]), atol=2e-5)
+    for_training, for_decoding = block_network(kind, model), block_network(kind, model).for_decoding()
+    generator = generator_for(model, TOKENS, for_decoding, engine=engine)
+    accepted = [3, 0, 2, 3, 1, 0]  # in each round, out of three drafts
+    for before, drafts, q, _ in forced_rounds(monkeypatch, generator, accepted, [1], draft="other", draft_length=3):
+        # The round's own block goes between two others, which must not disturb it.
+        _, own_block, _ = training_logits(for_training, before + drafts, [0, len(before) - 1, len(before) // 2])
+        np.testing.assert_allclose(q, softmax(own_block), atol=2e-5)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("kind", "bias"), [("dflash", False), ("dflash", True), ("lora-inject", False)])
-def test_a_block_depends_on_earlier_tokens_and_not_on_later_ones(kind, bias, target):
-    network = block_network(kind, TARGETS[target](), token_bias=bias)
-    text = [1, 2, 3, 4, 5, 6, 7, 1, 2, 3]
-    logits, later, earlier = (
-        training_logits(network, tokens, [4, 6, 2])[0] for tokens in (text, text[:5] + [4] * 5, [5, 5, *text[2:]])
-    )
-    unmoved = 1 if bias else 3  # with the bias, a draft is given the token before it
-    torch.testing.assert_close(later[:unmoved], logits[:unmoved])
-    assert not bias or (later[1] - logits[1]).abs().max() > 1e-2
-    assert (earlier - logits).abs().amax(-1).min() > 1e-3
+@every_target
+@pytest.mark.parametrize(("kind", "token_bias"), [("dflash", False), ("dflash", True), ("lora-inject", False)])
+def test_a_block_depends_on_earlier_tokens_and_not_on_later_ones(kind, token_bias, target):
+    """Training has the whole text at hand. A block that could read ahead would learn to copy, and draft badly."""
+    network = block_network(kind, TARGETS[target](), token_bias=token_bias)
+
+    def block_at_4(tokens):
+        return training_logits(network, tokens, anchors=[4, 6, 2])[0]
+
+    original = block_at_4([1, 2, 3, 4, 5, 6, 7, 1, 2, 3])
+    other_end = block_at_4([1, 2, 3, 4, 5, 4, 4, 4, 4, 4])
+    other_start = block_at_4([5, 5, 3, 4, 5, 6, 7, 1, 2, 3])
+
+    if token_bias:  # which shows each draft the token before it; for the first draft that is the anchor
+        torch.testing.assert_close(other_end[0], original[0])
+        assert (other_end[1] - original[1]).abs().max() > 1e-2
+    else:
+        torch.testing.assert_close(other_end, original)
+    change_in_each_draft = (other_start - original).abs().amax(-1)
+    assert change_in_each_draft.min() > 1e-3
 
 
-@every_pair
-def test_without_injection_only_the_anchor_counts(kind, target):
+@every_target
+@every_kind
+def test_without_injection_only_the_anchor_counts(monkeypatch, kind, target):
+    """The target's states are a block's only view of the text, so the no-injection baseline must be blind to it."""
     model = TARGETS[target]()
     network = block_network(kind, model).for_decoding()
-    generator, firsts = generator_for(model, TOKENS, network), {}
-    for network.injected in (True, False):
-        with pytest.MonkeyPatch.context() as patch:
-            rounds = [
-                forced_rounds(patch, generator, [0], prompt, draft="other", draft_length=1)
-                for prompt in ([1, 2, 3], [4, 5, 3])
-            ]
-        firsts[network.injected] = np.abs(rounds[0][0][2][0] - rounds[1][0][2][0]).max()
-    assert firsts[True] > 1e-3 and firsts[False] == 0
+    generator = generator_for(model, TOKENS, network)
+
+    def first_q(prompt):
+        ((_, _, q, _),) = forced_rounds(monkeypatch, generator, [0], prompt, draft="other", draft_length=1)
+        return q[0]
+
+    def effect_of_the_text_before_the_anchor():
+        return np.abs(first_q([1, 2, 3]) - first_q([4, 5, 3])).max()
+
+    assert effect_of_the_text_before_the_anchor() > 1e-3
+    network.injected = False
+    assert effect_of_the_text_before_the_anchor() == 0
 
 
-@every_pair
+@every_target
+@every_kind
 def test_a_block_may_reach_past_the_context(kind, target):
+    """A block always has all its slots, so near the end of the context some lie beyond the target's RoPE table."""
     model = TARGETS[target]()
     generator = generator_for(model, TOKENS, block_network(kind, model).for_decoding())
-    request = {"prompt": [1, 2] * 20, "temperature": 0, "ignore_eos": True}
+    request = {"prompt": [1, 2] * 20, "temperature": 0, "ignore_eos": True}  # 40 tokens, in a context of 48
     meta = complete(generator, draft="other", draft_length=3, **request)
-    assert meta["ids"] == complete(generator, **request)["ids"] and meta["finish_reason"] == "context"
+    assert meta["finish_reason"] == "context"
+    assert meta["ids"] == complete(generator, **request)["ids"]
+
+
+@every_target
+@every_kind
+def test_more_drafts_than_a_block_holds_are_refused(kind, target):
+    model = TARGETS[target]()
+    generator = generator_for(model, TOKENS, block_network(kind, model).for_decoding())
     with pytest.raises(UserError, match="block holds 3"):
         complete(generator, draft="other", draft_length=4)
 
 
-def saved_drafter(kind, ckpt, name="drafter.pt"):
-    network = block_network(kind, Generator.load(ckpt, engine="torch", device="cpu").target)
-    checkpoint.write(drafter_file.pack(network, ckpt, "nothing"), Path(name))
+# ---- Their files
+
+
+def load(ckpt):
+    return Generator.load(ckpt, engine="torch", device="cpu")
+
+
+def saved_drafter(kind, ckpt):
+    """Writes a drafter for the model `ckpt` to drafter.pt, and returns its network."""
+    network = block_network(kind, load(ckpt).target)
+    checkpoint.write(drafter_file.pack(network, ckpt, "nothing"), Path("drafter.pt"))
     return network
 
 
-def test_only_adapters_are_saved_and_merging_ahead_changes_nothing(small_checkpoint):
-    network = saved_drafter("lora-inject", small_checkpoint)
-    assert all(
-        name.endswith((".up", ".down", "mask_embedding")) for name in checkpoint.read_any("drafter.pt")["weights"]
-    )
+def test_a_lora_inject_file_holds_none_of_the_targets_weights(small_checkpoint):
+    saved_drafter("lora-inject", small_checkpoint)
+    names = checkpoint.read_any("drafter.pt")["weights"]
+    assert {name.rpartition(".")[2] for name in names} == {"up", "down", "mask_embedding"}
+
+
+def test_adapters_merged_on_loading_or_by_an_export_give_the_same_drafts(small_checkpoint):
+    def logits(network):
+        return training_logits(network, [*range(9)], anchors=[2, 5])
+
+    unmerged = logits(saved_drafter("lora-inject", small_checkpoint))
     export.main(["--format", "merged", "--draft", "drafter.pt"])
-    generator = Generator.load(small_checkpoint, engine="torch", device="cpu")
-    expected = training_logits(network, [*range(9)], [2, 5])
-    for name in ("drafter.pt", "exported/merged.pt"):
-        loaded = generator.drafter(name, 2).network
-        assert not any(name.endswith(".up") for name in loaded.state_dict())
-        torch.testing.assert_close(training_logits(loaded, [*range(9)], [2, 5]), expected, atol=1e-4, rtol=0)
-    untrained = generator.drafter("exported/merged.pt:untrained", 2).network
-    assert (training_logits(untrained, [*range(9)], [2, 5]) - expected).abs().max() > 0.1
+    generator = load(small_checkpoint)
+    for file in ("drafter.pt", "exported/merged.pt"):
+        merged = generator.drafter(file, capacity=2).network
+        assert not any(name.endswith(".up") for name in merged.state_dict())
+        torch.testing.assert_close(logits(merged), unmerged, atol=1e-4, rtol=0)
+
+    # The baseline must leave out what was learnt, even though it is now part of the matrices.
+    untrained = generator.drafter("exported/merged.pt:untrained", capacity=2).network
+    assert (logits(untrained) - unmerged).abs().max() > 0.1
     with pytest.raises(UserError, match="exists already"):
         export.main(["--format", "merged", "--draft", "drafter.pt"])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_drafter_is_refused_with_another_target(kind, small_checkpoint):
+@every_kind
+def test_a_drafter_is_refused_once_its_targets_trunk_has_changed(kind, small_checkpoint):
+    """It reads the trunk's states, so with other weights it would run, and quietly draft badly."""
     saved_drafter(kind, small_checkpoint)
-    model = Generator.load(small_checkpoint, engine="torch", device="cpu").target.requires_grad_(False)
+    model = load(small_checkpoint).target.requires_grad_(False)
+
+    def drafted():
+        generator = Generator(model, byte_tokenizer(), engine="torch")
+        return generator.stream("a", draft="drafter.pt", draft_length=2).finish()["drafted"]
+
     model.mtp[0].merge.weight.mul_(2)  # which is no part of the trunk
-    assert (
-        Generator(model, byte_tokenizer(), engine="torch")
-        .stream("a", draft="drafter.pt", draft_length=2)
-        .finish()["drafted"]
-    )
+    assert drafted() > 0
     model.blocks[1].attn.out.weight.mul_(1.001)
     with pytest.raises(UserError, match="was trained for other weights"):
-        Generator(model, byte_tokenizer(), engine="torch").stream("a", draft="drafter.pt")
+        drafted()
 
 
-def test_files_of_the_wrong_kind_or_damaged(small_checkpoint):
+def test_a_damaged_drafter_is_refused(small_checkpoint):
     saved_drafter("dflash", small_checkpoint)
-    contents, generator = checkpoint.read_any("drafter.pt"), Generator.load(small_checkpoint, engine="torch")
-    broken = {
-        "do not fit": [{"weights": {}}, {"taps": [9, 1]}, {"drafter": {"drafter": "mtp"}}, {"drafter": {"new": 1}}],
-        "NaN": [{"weights": {name: weight * torch.nan for name, weight in contents["weights"].items()}}],
-        "newer": [{"format_version": 99}],
-    }
-    for message, changes in broken.items():
-        for change in changes:
-            checkpoint.write(contents | change, Path("broken.pt"))
-            with pytest.raises(UserError, match=message):
-                generator.stream("a", draft="broken.pt")
+    contents, generator = checkpoint.read_any("drafter.pt"), load(small_checkpoint)
+    for damage, message in [
+        ({"weights": {}}, "do not fit"),
+        ({"taps": [9, 1]}, "do not fit"),  # the target has two layers
+        ({"drafter": {"drafter": "mtp"}}, "do not fit"),  # which is no block drafter
+        ({"drafter": {"new": 1}}, "do not fit"),  # an unknown setting
+        ({"weights": {name: weight * torch.nan for name, weight in contents["weights"].items()}}, "NaN"),
+        ({"format_version": 99}, "newer"),
+    ]:
+        checkpoint.write(contents | damage, Path("damaged.pt"))
+        with pytest.raises(UserError, match=message):
+            generator.stream("a", draft="damaged.pt")
+
+
+def test_a_file_of_the_wrong_kind_is_refused(small_checkpoint):
+    saved_drafter("dflash", small_checkpoint)
     with pytest.raises(UserError, match="give it to --draft"):
-        Generator.load("drafter.pt")
+        load("drafter.pt")
     with pytest.raises(UserError, match="no adapters to merge"):
         export.main(["--format", "merged", "--draft", "drafter.pt"])
     with pytest.raises(UserError, match="only a block drafter"):
-        generator.stream("a", draft=small_checkpoint + ":untrained")
+        load(small_checkpoint).stream("a", draft=small_checkpoint + ":untrained")
 
 
-def test_the_bundled_drafter():
+def test_the_bundled_drafter_is_small_and_drafts_well_for_the_bundled_model():
     assert drafter_file.BUNDLED.stat().st_size <= 4_000_000
-    meta = (
-        Generator.load("bundled", engine="torch").stream("Once upon a time", draft="dflash", max_new_tokens=60).finish()
-    )
-    assert meta["accept_length"] > 1.8
+    meta = load("bundled").stream("Once upon a time", draft="dflash", max_new_tokens=60).finish()
+    assert meta["accept_length"] > 1.8  # a drafter that is never right has 1
+
+
+# ---- Training them
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def reciter(tmp_path_factory):
+    """The folder of a model that knows one sentence by heart, which a drafter can then learn in seconds."""
     out = tmp_path_factory.mktemp("target")
-    (out / "text.txt").write_text(
-        "The quick brown fox jumps over the lazy dog, and then it runs back home again. " * 60
-    )
+    sentence = "The quick brown fox jumps over the lazy dog, and then it runs back home again. "
+    (out / "text.txt").write_text(sentence * 60)
     flags = "--steps 50 --evals 1 --vocab-size 257 --dim 48 --n-layers 2 --max-seq-len 48 --n-mtp 0 --device cpu"
     train.main([*flags.split(), "--data", str(out / "text.txt"), "--out", str(out)])
-    return ["--ckpt", str(out / "best.pt"), "--device", "cpu"], str(out / "text.txt")
+    return out
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_short_run_beats_its_baselines_and_resumes(kind, trained):
-    target, text = trained
-    flags = [*target, "--data", text, "--drafter", kind, *"--steps 60 --evals 2 --block-size 4 --anchors 16".split()]
-    distill.main([*flags, "--lr", "0.02"])
-    distill.main([*flags, "--lr", "0.02", "--out", "halves", "--stop-at", "7"])
-    distill.main(["--resume", "--out", "halves", "--device", "cpu"])
-    whole, halves = (checkpoint.read_any(f"{out}/last.pt")["weights"] for out in (f"checkpoints/{kind}", "halves"))
-    torch.testing.assert_close(whole, halves, atol=0, rtol=0)
+@pytest.fixture(scope="module", params=KINDS)
+def short_run(request, reciter, tmp_path_factory):
+    """A drafter of each kind, trained for `reciter` in one go: distill.py's flags, and the folder that it wrote."""
+    model_and_text = ["--ckpt", str(reciter / "best.pt"), "--data", str(reciter / "text.txt")]
+    flags = f"--drafter {request.param} --steps 60 --evals 2 --block-size 4 --anchors 16 --lr 0.02 --device cpu"
+    flags, home = [*model_and_text, *flags.split()], tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        distill.main(flags)
+    return flags, home / "checkpoints" / request.param
 
-    steps = sorted(map(str, Path("halves").glob("step-*.pt")))
+
+def last_weights(folder):
+    return checkpoint.read_any(Path(folder, "last.pt"))["weights"]
+
+
+def test_a_short_run_beats_its_baselines(short_run, reciter):
+    """Beating the untrained network shows that it learnt, and beating the blind one that it uses the context."""
+    _, folder = short_run
+    steps = sorted(map(str, folder.glob("step-*.pt")))
+    assert len(steps) == 2  # one for each evaluation
+
     Path("prompts.txt").write_text("The quick\nand then it\n")
-    options = "--baselines --benchmarks prompts.txt --temperature 0 --engine torch --max-new-tokens 30".split()
-    evaluate.main([*target, "--draft", *steps, *options])
-    results = {
-        result["drafter"]: result
-        for result in (json.loads(path.read_text()) for path in Path("results").glob("*.json"))
-    }
-    assert len(steps) == 2 and len(results) == 6 and {result["block_size"] for result in results.values()} == {4}
-    ours, untrained, blind = (
-        results[steps[-1] + end]["prompts.txt"]["avg_accept_length"] for end in ("", ":untrained", ":no-injection")
-    )
-    assert ours > untrained + 0.5 and ours > blind + 0.3
+    flags = "--baselines --benchmarks prompts.txt --temperature 0 --max-new-tokens 30 --engine torch --device cpu"
+    evaluate.main(["--ckpt", str(reciter / "best.pt"), "--draft", *steps, *flags.split()])
+    results = [json.loads(path.read_text()) for path in Path("results").glob("*.json")]
+    accepted_length = {result["drafter"]: result["prompts.txt"]["avg_accept_length"] for result in results}
+    assert len(accepted_length) == 6  # each file and its two baselines
+    assert {result["block_size"] for result in results} == {4}  # the drafter's own, and not evaluate.py's default
 
-    distill.main([*flags, "--out", "halves", "--init", "halves/last.pt", *"--steps 1 --lr 1e-6 --adam-lr 1e-6".split()])
-    assert len([*Path("halves/earlier-1").glob("step-*.pt")]) == 2
-    torch.testing.assert_close(checkpoint.read_any("halves/last.pt")["weights"], whole, atol=1e-4, rtol=0)
+    trained = steps[-1]
+    assert accepted_length[trained] > accepted_length[f"{trained}:untrained"] + 0.5
+    assert accepted_length[trained] > accepted_length[f"{trained}:no-injection"] + 0.3
+
+
+def test_a_paused_run_ends_with_the_very_same_weights(short_run):
+    flags, folder = short_run
+    distill.main([*flags, "--out", "halves", "--stop-at", "7"])
+    distill.main(["--resume", "--out", "halves", "--device", "cpu"])
+    torch.testing.assert_close(last_weights("halves"), last_weights(folder), atol=0, rtol=0)
+    assert len([*Path("halves").glob("step-*.pt")]) == 2
+
+
+def test_init_goes_on_from_a_drafters_weights_and_keeps_its_shape_and_its_files(short_run):
+    flags, folder = short_run
+    shutil.copytree(folder, "run")
+    one_tiny_step = "--steps 1 --lr 1e-6 --adam-lr 1e-6".split()
+    distill.main([*flags, "--out", "run", "--init", "run/last.pt", *one_tiny_step])
+    torch.testing.assert_close(last_weights("run"), last_weights(folder), atol=1e-4, rtol=0)
+    assert len([*Path("run/earlier-1").glob("step-*.pt")]) == 2
     with pytest.raises(UserError, match="--block-size cannot change with --init"):
-        distill.main([*flags, "--init", "halves", "--block-size", "5"])
+        distill.main([*flags, "--init", "run", "--block-size", "5"])
 
 
 @pytest.mark.parametrize(
@@ -215,42 +302,62 @@ def test_a_short_run_beats_its_baselines_and_resumes(kind, trained):
         ("--drafter dflash --prompts a --data b", "not both"),
     ],
 )
-def test_mistakes(flags, message, small_checkpoint):
+def test_a_flag_that_distilling_cannot_honour_is_refused(flags, message, small_checkpoint):
     with pytest.raises(UserError, match=message):
         distill.main(["--ckpt", small_checkpoint, *flags.split()])
 
 
-def test_writing_its_own_text_carries_on_after_an_interruption():
-    generator = generator_for(random_model(replace(ODD, vocab_size=257)), byte_tokenizer())
-    distill.write_own_text(generator, 200, 0, Path("whole.jsonl"), ["a", "b"])
-    whole = Path("whole.jsonl").read_bytes()
-    Path("cut.jsonl.partial").write_bytes(whole[: len(whole) // 2].replace(b'"a', b'"A', 1))
-    distill.write_own_text(generator, 200, 0, Path("cut.jsonl"), ["a", "b"])
-    assert Path("cut.jsonl").read_bytes() == whole.replace(b'"a', b'"A', 1) != whole
-
-
-def test_its_own_text_covers_the_rarer_ways_to_begin():
-    """Like a second language: 4% of first tokens, which top-p would cut off."""
-    after = torch.tensor([[0, 0.96, 0.04], [0.5, 0.49, 0.01], [0.5, 0.01, 0.49]]).log()
-    model = random_model(ODD, vocab_size=3)
-    step = model.forward_trunk
-    model.forward_trunk = lambda tokens, cache, n_logits: (step(tokens, cache), after[tokens[:, -n_logits:]])
-    distill.write_own_text(generator_for(model, toy_tokenizer("a", "b")), 900, 0, Path("own.jsonl"))
-    records = [json.loads(line) for line in Path("own.jsonl").read_text().splitlines()]
-    assert {frozenset(record["text"]) for record in records} == {frozenset("a"), frozenset("b")}
-    assert 900 <= sum(record["tokens"] for record in records) < 950
-
-
-@pytest.mark.parametrize("kind", ["mtp", "dflash", "lora-inject"])
+@pytest.mark.parametrize("kind", ["mtp", *KINDS])
 def test_every_drafter_trains_and_drafts_on_every_device(kind, device, small_checkpoint):
     flags = f"--drafter {kind} --own-tokens 1500 --steps 3 --evals 1 --out drafter --device {device}"
     distill.main(["--ckpt", small_checkpoint, *flags.split()])
-    generator = Generator.load("drafter" if kind == "mtp" else small_checkpoint, device=str(device), engine="torch")
-    request = {"temperature": 0, "max_new_tokens": 20, "ignore_eos": True}
-    meta = complete(generator, "Hello", draft="mtp" if kind == "mtp" else "drafter", draft_length=2, **request)
-    assert meta["drafted"] and meta["ids"] == complete(generator, "Hello", **request)["ids"]
+    # An MTP head is saved as part of its model, and a block drafter in a file of its own.
+    ckpt, draft = ("drafter", "mtp") if kind == "mtp" else (small_checkpoint, "drafter")
+    generator = Generator.load(ckpt, device=str(device), engine="torch")
+    request = {"prompt": "Hello", "temperature": 0, "max_new_tokens": 20, "ignore_eos": True}
+    meta = complete(generator, draft=draft, draft_length=2, **request)
+    assert meta["drafted"] > 0
+    assert meta["ids"] == complete(generator, **request)["ids"]
+
+
+# ---- The text that they learn from
+
+
+def test_writing_its_own_text_carries_on_after_an_interruption():
+    generator = generator_for(random_model(replace(ODD, vocab_size=257)), byte_tokenizer())
+
+    def written(name):
+        distill.write_own_text(generator, n_tokens=200, seed=0, path=Path(name), prompts=["a", "b"])
+        return Path(name).read_bytes()
+
+    # A changed letter in the first half shows whether that half is kept, or is written again.
+    whole = written("whole.jsonl")
+    marked = whole.replace(b'"a', b'"A', 1)
+    assert marked != whole
+    Path("cut.jsonl.partial").write_bytes(marked[: len(marked) // 2])
+    assert written("cut.jsonl") == marked
+
+
+def test_its_own_text_covers_the_rarer_ways_to_begin():
+    """A model's second language may open only 4% of its texts, and top-p would then cut it off altogether."""
+    # Row i is the distribution after token i. The tokens are the end of text, "a" and "b", each a "language".
+    next_logits = torch.tensor([[0, 0.96, 0.04], [0.5, 0.49, 0.01], [0.5, 0.01, 0.49]]).log()
+    model = random_model(ODD, vocab_size=3)
+    real_forward = model.forward_trunk
+
+    def forward_by_the_table(tokens, cache, n_logits):
+        return real_forward(tokens, cache)[0], next_logits[tokens[:, -n_logits:]]
+
+    model.forward_trunk = forward_by_the_table
+    distill.write_own_text(generator_for(model, toy_tokenizer("a", "b")), n_tokens=900, seed=0, path=Path("own.jsonl"))
+    records = [json.loads(line) for line in Path("own.jsonl").read_text().splitlines()]
+    languages = {"".join(set(record["text"])) for record in records}
+    assert languages == {"a", "b"}  # both occur, and no text mixes them
+    assert 900 <= sum(record["tokens"] for record in records) < 950
 
 
 def test_validation_windows_come_from_all_over_the_text():
-    assert thinned(np.arange(101), 12, 4).tolist() == [0, 1, 2, 3, 48, 49, 50, 51, 96, 97, 98, 99, 100]
-    assert thinned(np.arange(9), 12, 4).tolist() == [*range(9)]
+    """Validation text lies file after file, so its first windows alone would leave the later files out."""
+    start, middle, end = [0, 1, 2, 3], [48, 49, 50, 51], [96, 97, 98, 99]
+    assert thinned(np.arange(101), most=12, window=4).tolist() == [*start, *middle, *end, 100]  # 100 is only predicted
+    assert thinned(np.arange(9), most=12, window=4).tolist() == [*range(9)]  # a short text is kept whole
