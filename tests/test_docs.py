@@ -1,43 +1,57 @@
 """The docs' snippets run, and the names, files and flags that they cite exist."""
 
+import importlib
 import pkgutil
 import re
-from dataclasses import fields
 
 import pytest
 from helpers import ROOT
 
-import config
 import engines
 import generate
 
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "pretrained/README.md"])
-WITH_SNIPPETS = [page for page in PAGES if "```python" in page.read_text("utf-8")]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
-MODULES = "config|devices|model|generate|train|distill|dataio|decoding|engines|training|zoo"
+PATHS = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "pretrained/README.md"])
+PAGES = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in PATHS}
+MODULES = "config|devices|model|generate|train|distill|evaluate|export|dataio|decoding|engines|evaluation|training|zoo"
 
 
-@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
-def test_snippets_run(page, monkeypatch, capsys):
+def on_any_page(pattern):
+    """Every match, with its page. A pattern that has stopped matching would leave a test with nothing to check."""
+    found = [(page, match) for page, text in PAGES.items() for match in re.findall(pattern, text)]
+    assert found, pattern
+    return found
+
+
+SNIPPETS = on_any_page(r"(?s)```python\n(.*?)```")
+NAMES = sorted({name for _, name in on_any_page(rf"`((?:{MODULES})\.(?!py`|json`|gguf`)[\w.]+)`")})
+
+
+@pytest.mark.parametrize("snippet", [pytest.param(snippet, id=page) for page, snippet in SNIPPETS])
+def test_a_snippet_runs(snippet, monkeypatch, capsys):
     monkeypatch.setattr(engines, "has_numba", lambda: False)  # no compiling here
     monkeypatch.setattr(generate, "DRAFTERS", dict(generate.DRAFTERS))
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(snippet, {})
-        assert capsys.readouterr().out
+    exec(snippet, {})
+    assert capsys.readouterr().out
 
 
-@every_page
-def test_names_links_and_flags_exist(page):
-    text = page.read_text("utf-8")
-    for name in re.findall(rf"`((?:{MODULES})\.(?!py`|json`|gguf`)[\w.]+)`", text):
-        if name.startswith("engines."):
-            pytest.importorskip("numba")
-        assert pkgutil.resolve_name(name) is not None
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
-    for file in re.findall(r"`([\w/]+\.py)`", text):
-        assert (ROOT / file).exists(), file
-    known = {config.flag(spec.name) for group in config.Settings.__subclasses__() for spec in fields(group)}
-    known |= {config.flag(spec.name) for spec in fields(config.DistillConfig)}
-    for command in re.findall(r"python \w+\.py((?:.*\\\n)*.*)", text):
-        assert set(re.findall(r"--[a-z-]+", command)) <= known | {"--help"}, command
+@pytest.mark.parametrize("name", NAMES)
+def test_a_name_exists(name):
+    if name.startswith("engines.") and not name.startswith("engines.compiled."):
+        pytest.importorskip("numba")
+    pkgutil.resolve_name(name)
+
+
+def test_links_and_files_exist():
+    for page, link in on_any_page(r"\]\((?!https?:)([^)#]+)"):
+        assert ((ROOT / page).parent / link).exists(), f"{page} links to {link}"
+    for page, file in on_any_page(r"`([\w/]+\.py)`"):
+        assert (ROOT / file).exists(), f"{page} names {file}"
+
+
+def test_each_command_uses_only_the_flags_of_its_own_script(capsys):
+    for page, (script, arguments) in on_any_page(r"python (\w+)\.py((?:.*\\\n)*.*)"):
+        with pytest.raises(SystemExit):
+            importlib.import_module(script).main(["--help"])
+        usage = capsys.readouterr().out.partition("\n\n")[0]  # the help below it also mentions other scripts' flags
+        unknown = set(re.findall(r"--[a-z-]+", arguments)) - {"--help", *re.findall(r"--[a-z-]+", usage)}
+        assert not unknown, f"{page} gives {script}.py {unknown}"
