@@ -113,7 +113,8 @@ def test_shared_noise_depends_on_seed_sample_and_position_alone():
     def draws(seed, sample):
         return [SharedNoise(seed, sample).choose(np.ones(1000), position) for position in range(8)]
 
-    assert draws(1, 0) == draws(1, 0) != draws(1, 1) != draws(2, 0)
+    assert draws(1, 0) == draws(1, 0)
+    assert draws(1, 0) not in (draws(2, 0), draws(1, 1), draws(0, 1))
     assert len(set(draws(1, 0))) > 5
 
 

@@ -199,6 +199,11 @@ def test_what_a_model_says_is_marked(monkeypatch):
     say(r"\boxed{42} in 7", "--benchmarks gsm8k --out maths")
     figures = json.loads(next(Path("maths").glob("*.json")).read_text())["gsm8k"]
     assert figures["accuracy"] == figures["plain"]["accuracy"] == 0.75
+    wrong = [*byte_tokenizer().encode("7"), byte_tokenizer().eos_id]  # from a lossy rule, so that the two differ
+    monkeypatch.setitem(generate.RULES, "topp", lambda drafts, q, p, rng, position: (0, wrong[position - 1]))
+    say("42", "--benchmarks gsm8k --verify topp --out lossy")
+    figures = json.loads(next(Path("lossy").glob("*.json")).read_text())["gsm8k"]
+    assert (figures["accuracy"], figures["plain"]["accuracy"]) == (0.25, 0.75)
     write("data/humaneval/test.jsonl", {"task_id": "0", "prompt": "def f(x):\n"})
     say(block("f(1)\n") + block(FUNCTION), "--benchmarks humaneval --chat --out code")
     assert json.loads(next(Path("code").glob("*-humaneval.jsonl")).read_text())["completion"] == "\n" + FUNCTION

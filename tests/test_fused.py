@@ -124,9 +124,8 @@ def test_a_quantised_model_is_close_says_so_and_speculates_exactly(family, capsy
     )
     assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.06
     request = {"prompt": [1, 2, 1, 2], "ignore_eos": True}
-    assert (
-        complete(generator, verify="match", draft_length=3, **request)["ids"] == complete(generator, **request)["ids"]
-    )
+    meta = complete(generator, verify="match", draft_length=3, **request)
+    assert meta["accepted"] and meta["ids"] == complete(generator, **request)["ids"]
 
 
 @pytest.mark.parametrize("ends", [(-300, 40), (-900, -200), (900, 200)])

@@ -89,8 +89,9 @@ def test_a_block_drafter_learns_from_the_models_answers(kind, monkeypatch):
     flags = "--ckpt model --prompts prompts.txt --own-tokens 300 --max-seq-len 32 --steps 12 --evals 2 --device cpu"
     distill.main([*flags.split(), "--drafter", kind])
     assert "user: How?\\nbot:" in next(Path("checkpoints", kind, "tokens").glob("own-*.jsonl")).read_text()
-    losses = [json.loads(line)["loss"] for line in Path("checkpoints", kind, "log.jsonl").read_text().splitlines()]
-    assert losses[-1] < losses[0]
+    log = map(json.loads, Path("checkpoints", kind, "log.jsonl").read_text().splitlines())
+    halfway, at_the_end = (entry["val_reject"] for entry in log if "val_reject" in entry)
+    assert at_the_end < halfway  # on the same text, unlike the losses of two steps
     generator, request = Generator.load("model", device="cpu"), {"prompt": "Hi", "temperature": 0, "max_new_tokens": 9}
     meta = complete(generator, draft=f"checkpoints/{kind}", draft_length=3, **request)
     assert meta["drafted"] and meta["ids"] == complete(generator, **request)["ids"]

@@ -153,7 +153,7 @@ def test_the_loops_still_take_a_bare_model():
         return History(prompt, len(prompt) + 20, SampleConfig(), generator.tokenizer, model)
 
     drafter, rounds = generate.MTPDrafter(model, 32), []
-    assert choose_pace("auto", model, drafter).next_length() >= 0
+    assert choose_pace("auto", model, drafter).costs == choose_pace("auto", generator.runner, drafter).costs
     tokens = generate.speculative_tokens(
         model, history(), Randomness(1), drafter, generate.rejection_rule, FixedPace(3), [rounds.append]
     )

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from dataio.tokenizer import load_tokenizer
 from dataio.tokens import Corpus
 from decoding.randomness import Randomness
 from generate import Generator, load_model
-from training import fast_loss, optim, own_text, plot, run
+from training import fast_loss, optim, own_text, run
 
 SMALL = (
     "--dim 32 --n-layers 2 --q-rank 8 --kv-rank 8 --nope-dim 8 --rope-dim 4 --v-dim 12 --dense-dim 32 --expert-dim 16 "
@@ -57,7 +58,7 @@ def test_it_learns_logs_and_plots(device):
     assert (last["step"], last["tokens"]) == (60, 60 * 2 * 64) and last["sample"].strip()
     assert 0 < last["min_load"] <= 1 <= last["max_load"] and 0 < last["mtp_accept"] < 1
     assert weights("checkpoints")["blocks.1.mlp.router.bias"].abs().max() > 0
-    assert Path("checkpoints/loss.png").exists() == (plot.figure_class() is not None)
+    assert Path("checkpoints/loss.png").exists() == bool(find_spec("matplotlib"))
 
 
 def test_bits_per_byte_of_a_model_that_knows_nothing():
@@ -170,9 +171,9 @@ def test_fine_tuning_and_reusing_a_tokenizer():
 
 
 def test_mixed_precision_runs(monkeypatch):
+    monkeypatch.setattr(train, "head_cross_entropy", plain_cross_entropy)  # in both runs, so only the type differs
     fit("--steps 3 --out wide")
     monkeypatch.setattr(train, "fast_dtype", lambda device: torch.bfloat16)
-    monkeypatch.setattr(train, "head_cross_entropy", plain_cross_entropy)
     fit("--steps 3")
     assert log()[-1]["loss"] != log("wide")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.05)
 
@@ -190,11 +191,10 @@ def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
 
 
 def test_muon_orthogonalises_each_expert_in_float32():
-    assert optim.fast_dtype(torch.device("cpu")) == torch.float32
-    values = torch.linalg.svdvals(
-        optim.orthogonalise(torch.randn(3, 40, 16) * torch.tensor([1e-3, 1, 50])[:, None, None])
-    )
+    result = optim.orthogonalise(torch.randn(3, 40, 16) * torch.tensor([1e-3, 1, 50])[:, None, None])
+    values = torch.linalg.svdvals(result)
     assert values.min() > 0.6 and values.max() < 1.25
+    assert not result.equal(result.bfloat16().float())  # as it would after arithmetic in bfloat16
 
 
 def test_validation_measures_the_load_of_every_mtp_module():
@@ -237,7 +237,10 @@ def test_distilling_improves_the_head_alone_and_resumes():
 def test_distilling_on_the_models_own_text():
     fit("--steps 40")
     distill.main(["--own-tokens", "2000", "--steps", "3"])
-    assert checkpoint.read("checkpoints/distilled")["trained_on"] == "stories.txt"
+    contents = checkpoint.read("checkpoints/distilled/last.pt")
+    (text,) = Path("checkpoints/distilled/tokens").absolute().glob("own-*.jsonl")
+    assert contents["training"]["data"]["data"] == (str(text),)
+    assert contents["trained_on"] == "stories.txt"  # which describes the trunk
 
 
 def test_own_text_reaches_both_of_the_bundled_models_languages():
