@@ -4,6 +4,7 @@ import json
 import os
 import re
 import select
+import signal
 import sys
 import time
 from dataclasses import replace
@@ -265,6 +266,7 @@ class Terminal:
         settings = {"OMP_NUM_THREADS": "1", "TERM": "xterm", "INPUTRC": os.devnull, "LC_ALL": "C.UTF-8"}
         self.pid, self.screen = pty.fork()
         if not self.pid:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it, and so would its child
             os.execve(sys.executable, [sys.executable, str(ROOT / "generate.py"), *flags], os.environ | settings)
 
     def type(self, keys, until=">>> "):
