@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import re
+import signal
 import sys
 import typing
 from collections.abc import Callable
@@ -77,11 +78,20 @@ def text_argument(value: str) -> str:
         raise argparse.ArgumentTypeError("is not UTF-8 text") from None
 
 
+class Terminated(BaseException):
+    """SIGTERM's counterpart of KeyboardInterrupt. It is not one itself, because a chat goes on after those."""
+
+
+def terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
 def run(main: Callable[[], None]) -> None:
     """Run a script, so that what is not a bug ends in one line and no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows cannot hold Chinese by default
             stream.reconfigure(encoding="utf-8", errors="replace")
+    on_sigterm = signal.signal(signal.SIGTERM, terminate)  # by default no `finally` would run, to tidy up
     try:
         main()
         sys.stdout.flush()
@@ -90,6 +100,9 @@ def run(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         sys.exit(130)
+    except Terminated:
+        print("\nterminated", file=sys.stderr)
+        sys.exit(143)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("(allocate|out of|not enough) memory", str(error)):
             raise
@@ -97,3 +110,5 @@ def run(main: Callable[[], None]) -> None:
     except (UserError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         sys.exit("error: " + " ".join(cause.splitlines()))
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
