@@ -1,5 +1,6 @@
 """The command line: flags derived from the dataclasses in config.py, and one-line errors."""
 
+import _thread
 import argparse
 import io
 import os
@@ -9,11 +10,13 @@ import sys
 import typing
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from config import Settings, UserError, flag
 
 S = TypeVar("S", bound=Settings)
+SCRIPTS = ("generate", "train", "distill", "evaluate", "export")
 
 
 class Parser(argparse.ArgumentParser):
@@ -86,13 +89,37 @@ def terminate(*_: object) -> NoReturn:
     raise Terminated
 
 
+def signal_again(lost: Any) -> None:
+    """Python drops what a destructor or a callback from C raises, and Numba's compiler runs many of those."""
+    if number := {KeyboardInterrupt: signal.SIGINT, Terminated: signal.SIGTERM}.get(lost.exc_type):
+        _thread.start_new_thread(signal.raise_signal, (number,))  # sent from here, it would be dropped again
+    else:
+        sys.__unraisablehook__(lost)
+
+
+def leave_at_once(*_: object) -> NoReturn:
+    """Ctrl-C outside `run`. There is nothing to tidy up yet, and an exception inside `import torch` can abort."""
+    os.write(2, b"\ninterrupted\n")
+    os._exit(130)
+
+
+# Our scripts import this module before torch. A program that imports them keeps its own Ctrl-C.
+PROGRAM = Path(sys.argv[0]).resolve()
+IS_OURS = PROGRAM.stem == "flashmini" or (PROGRAM.stem in SCRIPTS and PROGRAM.parent == Path(__file__).resolve().parent)
+if IS_OURS and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, leave_at_once)
+
+
 def run(main: Callable[[], None]) -> None:
     """Run a script, so that what is not a bug ends in one line and no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows cannot hold Chinese by default
             stream.reconfigure(encoding="utf-8", errors="replace")
+    on_sigint, on_lost = signal.getsignal(signal.SIGINT), sys.unraisablehook
     on_sigterm = signal.signal(signal.SIGTERM, terminate)  # by default no `finally` would run, to tidy up
     try:
+        signal.signal(signal.SIGINT, signal.default_int_handler if on_sigint is leave_at_once else on_sigint)
+        sys.unraisablehook = signal_again
         main()
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -111,4 +138,6 @@ def run(main: Callable[[], None]) -> None:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         sys.exit("error: " + " ".join(cause.splitlines()))
     finally:
+        signal.signal(signal.SIGINT, on_sigint)
         signal.signal(signal.SIGTERM, on_sigterm)
+        sys.unraisablehook = on_lost

@@ -11,7 +11,7 @@ def dispatch() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
         return print(__doc__)
-    require(name in ("generate", "train", "distill", "evaluate", "export"), f"there is no command {name!r}; {__doc__}")
+    require(name in cli.SCRIPTS, f"there is no command {name!r}; {__doc__}")
     sys.argv[0] = f"flashmini {name}"
     importlib.import_module(f"flashmini.{name}").main()
 
