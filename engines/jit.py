@@ -4,13 +4,15 @@ import gc
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core import cgutils, event
+from numba.core.caching import FunctionCache
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from console import note
@@ -43,34 +45,51 @@ def spliced(function: F) -> F:
     return kernel(function, inline="always")
 
 
+note_once = cache(note)
+
+
+class KernelCache(FunctionCache):
+    """Numba's cache on disk, but a file that cannot be read or written costs only the time to compile again."""
+
+    def load_overload(self, *key: Any) -> Any:
+        try:
+            return super().load_overload(*key)
+        except Exception:  # a damaged pickle can raise anything
+            # The index and its files go together, or a new index could name another signature's code.
+            for file in Path(self.cache_path).glob(f"{self._impl.filename_base}.*"):
+                with suppress(OSError):
+                    file.unlink()
+
+    def save_overload(self, *entry: Any) -> None:
+        try:
+            super().save_overload(*entry)
+        except Exception as error:
+            note_once(f"warning: the kernels cannot be kept in {self.cache_path} ({error}); set NUMBA_CACHE_DIR")
+
+
 def entry_point(function: F) -> F:
     """Called from Python, and cached on disk together with all that it calls.
 
     It writes its results into arrays that it is given. Returning one would run Python code, where Ctrl-C cannot land.
     """
     config: Any = numba.config
-    chosen, options = config.CACHE_DIR, {"nogil": True, "no_cpython_wrapper": False}
+    compiled: Any = kernel(function, nogil=True, no_cpython_wrapper=False)
+    chosen = config.CACHE_DIR
     config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{VERSION}")
-    try:
-        return kernel(function, cache=True, **options)  # falls back on the user's cache folder
-    except RuntimeError:  # nowhere to write: compile on every run
-        return kernel(function, **options)
-    finally:
-        config.CACHE_DIR = chosen
+    with suppress(RuntimeError):  # nowhere to write: compile on every run
+        compiled._cache = KernelCache(function)  # what `cache=True` does; it falls back on the user's cache folder
+    config.CACHE_DIR = chosen
+    return cast(F, compiled)
 
 
 class CompileListener(event.Listener):
-    noted = False
-
     def __init__(self, allowed: bool) -> None:
         self.allowed = allowed
 
     def on_start(self, event: object) -> None:
         if not self.allowed:
             raise NotCompiled
-        if not CompileListener.noted:
-            CompileListener.noted = True
-            note("compiling the fused engine's kernels, which takes up to a minute; later runs reuse them")
+        note_once("compiling the fused engine's kernels, which takes up to a minute; later runs reuse them")
 
     def on_end(self, event: object) -> None:
         pass
