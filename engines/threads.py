@@ -27,6 +27,7 @@ BOARD = np.zeros(56, np.int64)
 binding.add_symbol("flashmini_board", BOARD.ctypes.data)  # cached code finds it by this name
 SPINS = 8000  # times that a waiting thread looks, before it offers its core to others
 IDLE_YIELDS = 1000  # a few milliseconds, after which an idle worker goes back to sleep
+MOST_TASKS = 2000  # a busy worker must be woken again after these, or a daemon thread could keep Python from ending
 
 INT64 = ir.IntType(64)
 PART_FUNCTION = ir.FunctionType(INT64, [INT64] * 3)  # (address of the arguments, part, parts) -> whether it failed
@@ -148,9 +149,10 @@ def share(function: int, arguments: int, parts: int) -> None:
 
 @entry_point
 def serve(most_yields: int) -> None:
-    words = board()
-    while wait_for(words, UNCLAIMED, 1, most_yields):
+    words, tasks = board(), 0
+    while tasks < MOST_TASKS and wait_for(words, UNCLAIMED, 1, most_yields):
         take_parts(words, False)
+        tasks += 1
 
 
 WORKERS = ThreadPoolExecutor(os.cpu_count(), "flashmini")
