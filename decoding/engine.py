@@ -5,6 +5,7 @@ The faster engines in engines/ compute the same steps, so nothing else in decodi
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from threading import RLock
 from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -79,6 +80,7 @@ class TorchEngine(Engine):
     """The model itself: model.py, or zoo/llama.py."""
 
     name = "torch"
+    lock = RLock()  # threads step in turn, as a step sets flags on a model that several engines may share
 
     def __init__(self, model: LanguageModel, attn: str | None = None) -> None:
         self.model, self.cfg, self.absorb = model, model.cfg, attn != "naive"
@@ -91,20 +93,20 @@ class TorchEngine(Engine):
     @contextmanager
     def decoding(self) -> Iterator[Any]:
         """The model in evaluation mode and on this engine's attention path. Afterwards it is as its owner left it."""
-        paths = [(layer, layer.absorb) for layer in self.mla_layers]
-        in_training = [module for module in self.all_layers if module.training]
-        try:
-            for layer in self.mla_layers:
-                layer.absorb = self.absorb
-            for module in in_training:
-                module.training = False
-            with torch.inference_mode():
+        with self.lock, torch.inference_mode():
+            paths = [(layer, layer.absorb) for layer in self.mla_layers]
+            in_training = [module for module in self.all_layers if module.training]
+            try:
+                for layer in self.mla_layers:
+                    layer.absorb = self.absorb
+                for module in in_training:
+                    module.training = False
                 yield self.model
-        finally:
-            for layer, absorb in paths:
-                layer.absorb = absorb
-            for module in in_training:
-                module.training = True
+            finally:
+                for layer, absorb in paths:
+                    layer.absorb = absorb
+                for module in in_training:
+                    module.training = True
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         with self.decoding() as model:
