@@ -7,6 +7,7 @@ heads, one dense MLP in each layer, and no MTP head. Weights keep their Hugging 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import Lock
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from zoo.options import require_supported, rope_options
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 Layer = dict[str, Any]  # one layer's weights, by name
+GROWING_ROPE = Lock()  # or one thread's short table could replace the longer one that another is reading
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,9 @@ class Llama:
     def new_cache(self, capacity: int, batch: int = 1) -> Cache:
         """Like the rotary table, it is sized to the request and not to the whole context."""
         cfg = self.cfg
-        if capacity > len(self.rope):
-            self.rope = rope_table(capacity, cfg.frequencies()).to(self.embed.device)
+        with GROWING_ROPE:
+            if capacity > len(self.rope):
+                self.rope = rope_table(capacity, cfg.frequencies()).to(self.embed.device)
         return Cache(
             self.embed.new_empty(cfg.n_layers, 2, batch, cfg.n_kv_heads, capacity, cfg.head_dim, dtype=self.dtype)
         )
