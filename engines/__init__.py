@@ -5,7 +5,10 @@ fused     Numba kernels, for a CPU (kernels.py, fused_deepseek.py, fused_llama.p
 compiled  the model itself in steps of fixed shape, under torch.compile (compiled.py)
 """
 
+import os
+import sys
 from functools import cache
+from threading import RLock
 from typing import NamedTuple
 
 import torch
@@ -32,6 +35,7 @@ class Launcher:
 
     def __init__(self, name: str | None, device: torch.device, attn: str | None, quantize: str | None) -> None:
         LoadConfig(engine=name, attn=attn, quantize=quantize)
+        survive_forks()
         can_round = name in (None, "fused")
         require(can_round or not quantize, f"--quantize needs the fused engine; leave out --engine {name}")
         self.device, self.attn, self.quantize = device, attn, quantize
@@ -89,6 +93,18 @@ def start_fused(model: LanguageModel, int8: bool = False, may_compile: bool = Tr
 
     with compiling(allowed=may_compile):
         return checked_engine(model, int8) if isinstance(model, DeepSeekFlashMini) else FusedLlama(model, int8)
+
+
+@cache
+def survive_forks() -> None:
+    """A forked child has none of its parent's other threads, and would wait for ever for torch's, or for their lock."""
+
+    def go_on_alone() -> None:
+        torch.set_num_threads(1)
+        TorchEngine.lock = RLock()
+
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=go_on_alone)
 
 
 @cache
