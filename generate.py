@@ -291,9 +291,9 @@ class Generator:
         return Chat(stream, self.tokenizer, self.context, PrefixCache(self.runner), system, template_options)
 
     def generate(
-        self, prompt: str, max_new_tokens: int = 200, temperature: float = 0.8, top_k: int = 50, top_p: float = 0.95,
-        speculative: bool = False, stream: bool = True, stop_on_eos: bool = True, seed: int | None = None,
-        **options: Any,
+        self, prompt: str | list[Any], max_new_tokens: int = 200, temperature: float = 0.8, top_k: int = 50,
+        top_p: float = 0.95, speculative: bool = False, stream: bool = True, stop_on_eos: bool = True,
+        seed: int | None = None, **options: Any,
     ) -> tuple[str, dict[str, Any]]:  # fmt: skip
         """Returns the prompt with its completion, and what --json prints. `stream` prints it as it comes."""
         seed = int(torch.randint(2**62, ())) if seed is None else seed
@@ -302,10 +302,10 @@ class Generator:
             prompt, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed,
             **options,
         )  # fmt: skip
+        shown = prompt if isinstance(prompt, str) else ""  # messages and ids are not repeated
         if stream:
-            show(prompt, completion)
-        meta = completion.finish()
-        return prompt + meta["text"], meta
+            show(shown, completion)
+        return shown + completion.finish()["text"], completion.meta
 
 
 def main(argv: list[str] | None = None) -> None:
