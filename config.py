@@ -7,7 +7,7 @@ built. Each field is also a command-line flag (`max_seq_len` is `--max-seq-len`)
     python generate.py --help
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from settings import Settings, flag, option, require
@@ -69,8 +69,6 @@ class ModelConfig(Settings):
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
-        unknown = sorted(set(values) - {spec.name for spec in fields(cls)})
-        require(not unknown, f"unknown model settings: {', '.join(unknown)}")
         return cls(**values)
 
 
@@ -100,6 +98,8 @@ class SampleConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "min_tokens"):
+            require(getattr(self, name) is not None, f"{flag(name)} is None but must be a number")
         require(self.min_tokens <= self.max_new_tokens, "--min-tokens must be at most --max-new-tokens")
         for name in ("stop", "answer_start"):
             require(all(getattr(self, name)), f"{flag(name)} must not be empty")
@@ -134,9 +134,9 @@ class SpecConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        allowed = ("None", "auto", *map(str, range(1, MAX_DRAFTS + 1)))
+        allowed = ("auto", *map(str, range(1, MAX_DRAFTS + 1)))
         message = f"--draft-length is {self.draft_length!r} but must be auto, or from 1 to {MAX_DRAFTS}"
-        require(str(self.draft_length) in allowed, message)
+        require(self.draft_length is None or str(self.draft_length) in allowed, message)
         require(self.draft != "", "--draft must not be empty")
         object.__setattr__(self, "spec", bool(self.spec or self.draft or self.draft_length or self.verify))
 
@@ -150,7 +150,7 @@ class PromptConfig(Settings):
     )
     prompt_file: str | None = option(None, "read the prompt from this file; - is standard input")
     chat: bool = option(False, "send the prompt as a user's message; on a terminal with no prompt, open a chat")
-    num_samples: int = option(1, "completions to generate", min=1)
+    num_samples: int = option(1, "completions to generate", min=1, max=10**7)
     json: bool = option(False, "print one JSON line for each sample, in place of the text")
     trace: bool = option(False, "speculate, and show each round's drafts and verdicts")
     compare: bool = option(False, "decode plainly and speculatively, and compare the text and the speed")

@@ -31,14 +31,23 @@ def option(default: Any, help: str, **limits: Any) -> Any:
 class Settings:
     """Holds each field to the limits that `option` gave it."""
 
+    def __new__(cls, *_: Any, **values: Any) -> Any:
+        unknown = sorted(values.keys() - {spec.name for spec in fields(cls)})
+        require(not unknown, f"unknown settings: {', '.join(unknown)}; config.py lists those that there are")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, limits = getattr(self, spec.name), spec.metadata
-            if isinstance(spec.default, tuple):  # accept one string or a list as well
-                object.__setattr__(self, spec.name, (value,) if isinstance(value, str) else tuple(value))
+            if getattr(value, "ndim", None) == 0:  # a number from NumPy or torch
+                value = value.item()
+            must = f"{flag(spec.name)} is {value!r} but must be"
+            if isinstance(spec.default, tuple):  # accept None, one value or a list as well
+                value = () if value is None else (value,) if isinstance(value, str | int | float) else tuple(value)
+                require("text" not in limits or all(isinstance(each, str) for each in value), f"{must} text")
+            object.__setattr__(self, spec.name, value)
             if value is None:
                 continue
-            must = f"{flag(spec.name)} is {value!r} but must be"
             if "choices" in limits:
                 require(value in limits["choices"], f"{must} one of {', '.join(limits['choices'])}")
             elif "min" in limits or "above" in limits:

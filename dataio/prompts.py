@@ -2,7 +2,9 @@
 
 import io
 import json
+import operator
 import os
+import reprlib
 import stat
 import sys
 from collections.abc import Mapping
@@ -15,6 +17,7 @@ from dataio.bpe import Tokenizer
 from dataio.files import encoding_of, open_text
 
 MAX_PROMPT = 2_000_000  # characters
+MAX_TOKENISED = 2_000_000  # bytes of one text or message
 RESERVED = ("self", "source", "messages", "special_tokens")  # the arguments that a template is rendered with
 
 
@@ -74,15 +77,37 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def bounded(text: str) -> str:
+    """Tokenising takes nearly 200 times a text's size in memory, so only the end of a huge one is kept."""
+    try:
+        data = text.encode()
+    except UnicodeError:
+        raise UserError("the prompt holds a lone surrogate, which is no character; read it as UTF-8") from None
+    if len(data) > MAX_TOKENISED:
+        note(f"warning: a prompt has {len(data):,} bytes; reading only its last {MAX_TOKENISED:,}")
+    return data[-MAX_TOKENISED:].decode(errors="ignore")  # the cut may split a character
+
+
+def token_ids(prompt: Any) -> list[int]:
+    """From any sequence of integers, such as an array or a tensor, which may be a batch of one."""
+    require(not isinstance(prompt, bytes | bytearray), "the prompt is bytes; decode it to text")
+    try:
+        return [*map(operator.index, prompt[0] if getattr(prompt, "ndim", 1) == 2 and len(prompt) == 1 else prompt)]
+    except TypeError:
+        kinds = "one text, one list of chat messages or one sequence of integer token ids"
+        raise UserError(f"the prompt is {reprlib.repr(prompt)} but must be {kinds}") from None
+
+
 def tokenise_prompt(
     prompt: str | list[Any], tokenizer: Tokenizer, template_options: Mapping[str, object] | None = None
 ) -> list[int]:
     """From text, chat messages or token ids."""
-    if prompt and not isinstance(prompt, str) and isinstance(prompt[0], dict):
-        ids = tokenizer.encode_chat(prompt, **template_options or {})
+    if isinstance(prompt, list | tuple) and prompt and all(isinstance(message, dict) for message in prompt):
+        messages = [{k: bounded(v) if isinstance(v, str) else v for k, v in message.items()} for message in prompt]
+        ids = tokenizer.encode_chat(messages, **template_options or {})
     else:
         require(not template_options, "template_options need chat messages as the prompt; leave them out")
-        ids = tokenizer.encode(prompt, bos=True) if isinstance(prompt, str) else list(prompt)
+        ids = tokenizer.encode(bounded(prompt), bos=True) if isinstance(prompt, str) else token_ids(prompt)
     require(ids, "the prompt is empty, and this model has no start token; give --prompt some text")
     require(min(ids) >= 0 and max(ids) < tokenizer.vocab_size, "the prompt has tokens outside the vocabulary")
     return ids

@@ -33,6 +33,7 @@ class Chat:
 
     def send(self, text: str) -> Completion:
         """The answer, which enters `messages` as it is read. An unfinished answer ends here, as they share a cache."""
+        require(isinstance(text, str), f"a message must be one text, and not {type(text).__name__}")
         self.answer.interrupt()
         messages, ids = self.fitted([*self.messages, {"role": "user", "content": text}])
         self.answer = self.stream(ids, self.turns, prefix=self.prefix)  # each turn has its own random numbers
