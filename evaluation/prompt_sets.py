@@ -11,11 +11,12 @@ from typing import Any
 from config import UserError, require
 from console import note
 from dataio.corpus import FIELDS, messages_in
-from dataio.files import format_of, open_text
-from dataio.records import FORMATS, read_records
+from dataio.files import format_of, open_bytes, open_text
+from dataio.records import FORMATS, Records, read_records
 from dataio.saving import replacing
 
-MAX_FILE = 50_000_000  # bytes
+MAX_FILE = 50_000_000  # bytes, once unpacked
+MAX_QUESTIONS = 1_000_000
 AS_UTF8 = "save it as UTF-8"
 PROMPT_FIELDS = ("turns", "prompt", "question", "text")
 
@@ -74,22 +75,28 @@ def load_questions(name: str, data_dir: Path) -> list[Question]:
         return [Question((text,)) for text in STORIES]
     path = locate(name, data_dir) if name in SOURCES else Path(name).expanduser()
     require(path.is_file(), f"--benchmarks {name} is neither a file nor one of stories, {', '.join(SOURCES)}")
-    require(path.stat().st_size <= MAX_FILE, f"{path} is over {MAX_FILE // 10**6} MB; give fewer prompts")
-    if format_of(path) in FORMATS:
-        records = read_records(path, PROMPT_FIELDS + FIELDS, remedy=AS_UTF8)
-        found = [as_question(record, name, where) for where, record in records]
-        questions = [question for question in found if question]
-        if skipped := len(found) - len(questions):
-            note(f"skipped {skipped} conversation(s) in {path} with an empty message or an unknown role")
-    else:
-        require(
-            format_of(path) == ".txt", f"{path} must be a data set such as .jsonl, or .txt with one prompt on each line"
-        )
-        with open_text(path, remedy=AS_UTF8) as lines:
-            questions = [Question((line.strip(),)) for line in lines if line.strip()]
-        require(not any("\0" in question.turns[0] for question in questions), f"{path} is not text; {AS_UTF8}")
+    too_large = f"{path} holds over {MAX_FILE // 10**6} MB or {MAX_QUESTIONS:,} prompts; give fewer"
+    with open_bytes(path) as unpacked:
+        require(len(unpacked.read(MAX_FILE + 1)) <= MAX_FILE, too_large)
+    records = read_records(path, PROMPT_FIELDS + FIELDS, remedy=AS_UTF8) if format_of(path) in FORMATS else lines(path)
+    found, size = [], 0
+    for where, record in records:
+        found.append(question := as_question(record, name, where))
+        size += sum(map(len, (question.system, *question.turns))) if question else 0  # Parquet is packed inside
+        require(size <= MAX_FILE and len(found) <= MAX_QUESTIONS, too_large)
+    questions = [question for question in found if question]
+    if skipped := len(found) - len(questions):
+        note(f"skipped {skipped} conversation(s) in {path} with an empty message or an unknown role")
     require(questions, f"{path} holds no prompts")
     return questions
+
+
+def lines(path: Path) -> Records:
+    require(format_of(path) == ".txt", f"{path} must be a data set such as .jsonl, or .txt with a prompt on each line")
+    with open_text(path, remedy=AS_UTF8) as stream:
+        for line in filter(None, map(str.strip, stream)):
+            require("\0" not in line, f"{path} is not text; {AS_UTF8}")
+            yield str(path), line
 
 
 def spread(questions: list[Question]) -> list[Question]:
