@@ -89,9 +89,16 @@ def terminate(*_: object) -> NoReturn:
     raise Terminated
 
 
+def signal_behind(error: BaseException | None) -> int | None:
+    """The signal that led to an exception, if any did. Python and torch wrap some in errors of their own."""
+    if isinstance(error, KeyboardInterrupt | Terminated):
+        return signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT
+    return signal_behind(error.__context__) if error else None
+
+
 def signal_again(lost: Any) -> None:
     """Python drops what a destructor or a callback from C raises, and Numba's compiler runs many of those."""
-    if number := {KeyboardInterrupt: signal.SIGINT, Terminated: signal.SIGTERM}.get(lost.exc_type):
+    if number := signal_behind(lost.exc_value):
         _thread.start_new_thread(signal.raise_signal, (number,))  # sent from here, it would be dropped again
     else:
         sys.__unraisablehook__(lost)
@@ -124,19 +131,17 @@ def run(main: Callable[[], None]) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
-        sys.exit(130)
-    except Terminated:
-        print("\nterminated", file=sys.stderr)
-        sys.exit(143)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("(allocate|out of|not enough) memory", str(error)):
-            raise
-        sys.exit("error: out of memory; use a smaller model, batch or --max-new-tokens")
     except (UserError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
         sys.exit("error: " + " ".join(cause.splitlines()))
+    except (Exception, KeyboardInterrupt, Terminated) as error:
+        if number := signal_behind(error):
+            print("\ninterrupted" if number == signal.SIGINT else "\nterminated", file=sys.stderr)
+            sys.exit(128 + number)
+        from_torch = isinstance(error, RuntimeError) and re.search("(allocate|out of|not enough) memory", str(error))
+        if from_torch or isinstance(error, MemoryError):
+            sys.exit("error: out of memory; use a smaller model, batch or --max-new-tokens")
+        raise
     finally:
         signal.signal(signal.SIGINT, on_sigint)
         signal.signal(signal.SIGTERM, on_sigterm)

@@ -52,13 +52,19 @@ def python(code, **env):
 # ---- Signals -----------------------------------------------------------------------------------
 
 
+PLACES = {
+    "plain": lambda send: send(),
+    "a callback from C, which drops it": lambda send: ctypes.CFUNCTYPE(None)(send)(),  # as in llvmlite
+    "a class's body, which wraps it": lambda send: type("A", (), {"b": type("B", (), {"__set_name__": send})()}),
+}
+
+
 @STOPS
-@pytest.mark.parametrize("in_callback", [False, True])
-def test_a_signal_unwinds_even_from_a_callback_that_drops_exceptions(number, word, in_callback, capsys):
+@pytest.mark.parametrize("place", PLACES)
+def test_a_signal_unwinds_wherever_it_lands(number, word, place, capsys):
     def main():
-        send = partial(signal.raise_signal, number)
         try:
-            (ctypes.CFUNCTYPE(None)(send) if in_callback else send)()  # as llvmlite's callbacks are called
+            PLACES[place](lambda *_: signal.raise_signal(number))
             for _ in range(3000):
                 time.sleep(0.01)
         finally:
@@ -69,6 +75,11 @@ def test_a_signal_unwinds_even_from_a_callback_that_drops_exceptions(number, wor
         cli.run(main)
     assert exit.value.code == 128 + number and capsys.readouterr() == ("tidied\n", f"\n{word}\n")
     assert (signal.getsignal(number), sys.unraisablehook) == before
+
+
+def test_a_bug_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError):
+        cli.run(lambda: 1 / 0)
 
 
 @pytest.fixture
