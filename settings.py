@@ -56,3 +56,4 @@ class Settings:
                 require(value >= limits.get("min", value), f"{must} at least {limits.get('min')}")
                 require(value > limits.get("above", -math.inf), f"{must} above {limits.get('above')}")
                 require(value <= limits.get("max", value), f"{must} at most {limits.get('max')}")
+                object.__setattr__(self, spec.name, +value)  # True becomes 1, as NumPy takes no bool for a size

@@ -116,6 +116,10 @@ def test_a_setting_of_the_wrong_kind_is_named(generator, options):
         generator.stream("Hi", **options)
 
 
+def test_true_counts_as_one():
+    assert repr(SampleConfig(top_k=True)) == repr(SampleConfig(top_k=1))
+
+
 def test_none_means_no_draft_length_and_no_stop():
     assert SpecConfig(draft_length=None) == SpecConfig() and SampleConfig(stop=None) == SampleConfig()
 
