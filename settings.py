@@ -15,9 +15,10 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Torch raises a RuntimeError, in other words on each device."""
-    return isinstance(error, MemoryError) or bool(re.search("(allocate|out of|not enough) memory", str(error)))
+    from_torch = isinstance(error, RuntimeError) and re.search("(allocate|out of|not enough) memory", str(error))
+    return bool(from_torch) or isinstance(error, MemoryError)
 
 
 def flag(name: str) -> str:
@@ -37,14 +38,23 @@ def option(default: Any, help: str, **limits: Any) -> Any:
 class Settings:
     """Holds each field to the limits that `option` gave it."""
 
+    def __new__(cls, *_: Any, **values: Any) -> Any:
+        unknown = sorted(values.keys() - {spec.name for spec in fields(cls)})
+        require(not unknown, f"unknown settings: {', '.join(unknown)}; config.py lists those that there are")
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, limits = getattr(self, spec.name), spec.metadata
-            if isinstance(spec.default, tuple):  # accept one string or a list as well
-                object.__setattr__(self, spec.name, (value,) if isinstance(value, str) else tuple(value))
+            if getattr(value, "ndim", None) == 0:  # a number from NumPy or torch
+                value = value.item()
+            must = f"{flag(spec.name)} is {value!r} but must be"
+            if isinstance(spec.default, tuple):  # accept None, one value or a list as well
+                value = () if value is None else (value,) if isinstance(value, str | int | float) else tuple(value)
+                require("text" not in limits or all(isinstance(each, str) for each in value), f"{must} text")
+            object.__setattr__(self, spec.name, value)
             if value is None:
                 continue
-            must = f"{flag(spec.name)} is {value!r} but must be"
             if "choices" in limits:
                 require(value in limits["choices"], f"{must} one of {', '.join(limits['choices'])}")
             elif "min" in limits or "above" in limits:
@@ -53,3 +63,4 @@ class Settings:
                 require(value >= limits.get("min", value), f"{must} at least {limits.get('min')}")
                 require(value > limits.get("above", -math.inf), f"{must} above {limits.get('above')}")
                 require(value <= limits.get("max", value), f"{must} at most {limits.get('max')}")
+                object.__setattr__(self, spec.name, +value)  # True becomes 1, as NumPy takes no bool for a size
