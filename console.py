@@ -1,6 +1,9 @@
 """Talking to the user. Results go to standard output; all that is here goes to standard error."""
 
 import importlib
+import os
+import re
+import shlex
 import sys
 from types import ModuleType
 from typing import Any
@@ -12,8 +15,21 @@ from config import UserError
 quiet = False  # set on all but one process of a distributed run
 
 
+def printable(name: str) -> str:
+    """A file's name may hold terminal commands, or bytes that are no text."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def quoted(word: str) -> str:
+    """For pasting into a shell, which reads $'\\xe9' as that byte."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + repr(b'"' + os.fsencode(word))[3:]  # the double quote makes `repr` use, and escape, single ones
+
+
 def note(message: str) -> None:
     if not quiet:
+        message = re.sub(r"\x1b(?!\[[\d;]*m)", r"\\x1b", message)  # of a terminal's commands, only colours are ours
         tqdm.write(message, file=sys.stderr)  # which steps around a progress bar
 
 

@@ -50,9 +50,9 @@ from train import fit
 from training.block_run import BlockLoss
 from training.draft_loss import TEMPERATURE, draft_loss
 from training.fast_loss import masked_mean
-from training.own_text import TOPICS, Texts, collect, write_freely
+from training.own_text import TOPICS, Texts, collect, token_counts, write_freely
 from training.run import Report
-from training.start import Start, require_same
+from training.start import Start, require_same, sole_run
 from zoo.llama import LanguageModel
 
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
@@ -141,21 +141,26 @@ def write_own_text(
     collect(write, tokenizer, n_tokens, path)
 
 
-def load_text(start: Start, model: LanguageModel, tokenizer: Tokenizer, window: int, reach: int) -> Corpus:
+def load_text(
+    start: Start, model: LanguageModel, tokenizer: Tokenizer, cfg: TrainConfig, window: int, reach: int
+) -> Corpus:
     """--data, or else a file of the model's writing, named after all that it depends on so that it is written once."""
+    start.require_memory(4 * cfg.batch_size * window * model.cfg.vocab_size)  # the target's probabilities alone
     if not start.source.data:
-        options, seed = start.flags.build(DistillConfig), start.flags.build(TrainConfig).seed
         prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(TOPICS)
-        if options.prompts:
-            require(Path(options.prompts).expanduser().is_file(), f"--prompts {options.prompts} is not a file")
-            prompts = [question.turns[0] for question in load_questions(options.prompts, Path())]
-        key = hashlib.sha256(repr((fingerprint(model), prompts, options.own_tokens, seed, window)).encode()).hexdigest()
+        if file := start.task["prompts"]:
+            require(Path(file).expanduser().is_file(), f"--prompts {file} is not a file")
+            prompts = [question.turns[0] for question in load_questions(file, Path())]
+        start.settle(own_prompts=prompts)  # so that a resumed run can write a lost or damaged file again
+    if "own_prompts" in start.task and "data" not in start.flags.values:
+        prompts, n_tokens = start.task["own_prompts"], start.task["own_tokens"]
+        key = hashlib.sha256(repr((fingerprint(model), prompts, n_tokens, cfg.seed, window)).encode()).hexdigest()
         path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
         with start.dist.main_first():
-            if start.dist.is_main and not path.exists():
-                engine, job = None if any(prompts) else "torch", Job(requests=options.own_tokens, tokens=1)
+            if start.dist.is_main and not (path.exists() and sum(token_counts(path)) >= n_tokens):
+                engine, job = None if any(prompts) else "torch", Job(requests=n_tokens, tokens=1)
                 generator = Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
-                write_own_text(generator, options.own_tokens, seed, path, prompts, window)
+                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window)
         start.source = replace(start.source, data=(str(path),))
     data = start.load_text(window, tokenizer)
     require(len(data.valid) > reach, "the validation text is too short; give --valid more text")
@@ -187,7 +192,7 @@ def fit_head(start: Start, options: DistillConfig) -> None:
     if not isinstance(model, DeepSeekFlashMini) or not model.cfg.n_mtp:
         raise UserError(f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
     require(model.cfg.n_mtp <= unroll < window, "--unroll must reach every MTP module and fit the context")
-    data = load_text(start, model, tokenizer, window, unroll + 1)
+    data = load_text(start, model, tokenizer, cfg, window, unroll + 1)
     data.prompt, data.description = contents["prompt"], contents["trained_on"]
     model.requires_grad_(False).mtp.requires_grad_(True)
     objective = DraftLoss(model, unroll, cfg)
@@ -219,7 +224,7 @@ def fit_block_drafter(start: Start, options: DistillConfig) -> None:
     require(not holds_model, f"--out {start.out} holds the model itself; choose another folder")
     start.settle(max_seq_len=shape.max_seq_len)
     start.task["target"] = str(place) if place.exists() else name
-    data = load_text(start, model, tokenizer, window, shape.block_size)
+    data = load_text(start, model, tokenizer, cfg, window, shape.block_size)
     run, objective = start.run(network.requires_grad_(True), data, cfg), BlockLoss(network)
 
     def validate(data: Corpus) -> Report:
@@ -236,10 +241,11 @@ def main(argv: list[str] | None = None) -> None:
     options, kind = flags.build(DistillConfig), flags.build(DrafterConfig).drafter
     if kind != "mtp" and "out" not in flags.values:
         options = replace(options, out=f"checkpoints/{kind}")
-    start = Start(flags, options, "distill.py")
-    start.settle(drafter=kind, own_tokens=options.own_tokens, prompts=options.prompts, init=options.init)
-    check_flags(flags, start.task["drafter"])
-    (fit_head if start.task["drafter"] == "mtp" else fit_block_drafter)(start, options)
+    with sole_run(options):
+        start = Start(flags, options, "distill.py")
+        start.settle(drafter=kind, own_tokens=options.own_tokens, prompts=options.prompts, init=options.init)
+        check_flags(flags, start.task["drafter"])
+        (fit_head if start.task["drafter"] == "mtp" else fit_block_drafter)(start, options)
 
 
 if __name__ == "__main__":

@@ -17,16 +17,17 @@ from typing import Any
 
 import cli
 from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
-from console import note, progress_bar
+from console import note, printable, progress_bar
 from dataio import checkpoint
 from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_block_drafter, is_hugging_face
 from dataio.prompts import parse_template_options, tokenise_prompt
+from dataio.saving import locked
 from decoding.interfaces import UserDrafter
 from engines import Job
 from evaluation import conditions, report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for, spread
-from evaluation.results import PLAIN, Journal, Subject, block_size, write_result
+from evaluation.results import PLAIN, Journal, Subject, block_size, open_journal, write_result
 from evaluation.stopwatch import Stopwatch
 from generate import DRAFTERS, Generator
 
@@ -55,7 +56,7 @@ def answer(
     sampling: dict[str, Any], speculation: dict[str, Any],
 ) -> dict[str, scoring.Sample] | None:  # fmt: skip
     """Plain decoding and each drafter in turn, so that a drifting clock treats all alike. None if it does not fit."""
-    runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.drafters)}
+    runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.drafts)}
     for _ in question.turns:
         answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
         request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
@@ -105,7 +106,7 @@ def subject_for(model: str, generator: Generator, cfg: EvalConfig, length: str |
     launcher, chat = generator.launcher, bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
     require(chat or not cfg.template_option, "--template-option needs a chat template in use; leave it out")
     about = {"engine": generator.engine, "quantize": launcher.quantize, "template_options": parse_template_options(cfg)}
-    subject = Subject(model, [], chat, about | {"precision": conditions.precision(generator.runner, launcher)})
+    subject = Subject(model, chat, about | {"precision": conditions.precision(generator.runner, launcher)})
     for draft, longest in line_up(generator, cfg).items():
         for size in cfg.block_sizes:
             most = (longest or size) + 1
@@ -124,7 +125,7 @@ def subject_for(model: str, generator: Generator, cfg: EvalConfig, length: str |
             subject.drafts[draft] = draft
             if longest and not (cfg.block_size or length):
                 subject.lengths[draft] = longest
-    return replace(subject, drafters=list(subject.drafts), about=subject.about | conditions.machine(generator.device))
+    return replace(subject, about=subject.about | conditions.machine(generator.device))
 
 
 def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
@@ -135,6 +136,23 @@ def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
         remedy = f"use {'' if cfg.spread else '--spread, and '}{categories} prompts or more"
         note(f"the {len(chosen)} prompt(s) of {name} cover {covered} of its {categories} categories; {remedy}")
     return chosen
+
+
+def write_results(
+    subjects: list[Subject], benchmarks: dict[str, list[Question]], journal: Journal, settings: dict[str, Any],
+    finished: bool,
+) -> None:  # fmt: skip
+    rows, pairs = [], [(subject, drafter) for subject in subjects for drafter in subject.drafts]
+    with locked(journal.path.with_name(".results.lock")):  # so that no other evaluation takes the same names
+        stem = fresh_stem(journal.path.parent)
+        for number, pair in enumerate(pairs, start=1):
+            rows += write_result(*pair, benchmarks, journal, settings, str(stem) + f"-{number}" * (len(pairs) > 1))
+        report.chart(rows, Path(f"{stem}.png"))
+        if finished:  # last, so that after a failure above the same command finds the samples
+            journal.path.rename(f"{stem}-samples.jsonl")
+    if too_long := len({key[:3] for key, runs in journal.done.items() if runs is None}):
+        note(f"{too_long} prompt(s) did not fit the context and were left out")
+    print(report.table(rows))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -152,7 +170,6 @@ def main(argv: list[str] | None = None) -> None:
 
     benchmarks = {name: choose_questions(name, cfg) for name in cfg.benchmarks or ["stories"]}
     models, out = list(dict.fromkeys(cfg.ckpt or [default_model()])), Path(cfg.out).expanduser()
-    out.mkdir(parents=True, exist_ok=True)
     # Each later part is added only where it matters, so that an older version's journal is still found.
     ages = [changed_at(name) for name in (*models, *cfg.draft)]
     identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
@@ -162,41 +179,33 @@ def main(argv: list[str] | None = None) -> None:
         identity += (cfg.baselines, bool(cfg.block_size or length))
     systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
     later = (temperatures[1:], cfg.block_sizes[1:], systems, cfg.template_option)
-    journal = Journal(out, identity + later if any(later) else identity)
 
     turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)
     runs_each = len(samplings) * (1 + max(1, len(cfg.draft)) * max(1, len(cfg.block_sizes)))
     job = Job(requests=turns * runs_each, tokens=common.max_new_tokens)
-    subjects, stem = [], fresh_stem(out)
-    try:
-        for model in models:
-            generator = Generator.load(model, job=job, **{"engine": journal.engines.get(model)} | load)
-            first = subject_for(model, generator, cfg, length)
-            for sampling in samplings:
-                swept = (sampling["temperature"],) if len(samplings) > 1 else ()
-                subject = replace(first, about=first.about | sampling | {"spread": cfg.spread}, swept=swept)
-                subjects.append(subject)
-                for name, questions in benchmarks.items():
-                    for index, question in enumerate(progress_bar(questions, desc=name, unit="prompt")):
-                        if subject.key(name, index) not in journal.done:
-                            runs = answer(generator, subject, name, question, index, sampling, speculation)
-                            journal.add(
-                                subject.key(name, index), runs, generator.engine, model=model, benchmark=name,
-                                index=index, temperature=sampling["temperature"], **asdict(question),
-                            )  # fmt: skip
-            del generator  # before the next model needs the memory
-        journal.path.rename(f"{stem}-samples.jsonl")
-    finally:
-        if journal.done and subjects:
-            rows, pairs = [], [(subject, drafter) for subject in subjects for drafter in subject.drafters]
-            for number, pair in enumerate(pairs, start=1):
-                rows += write_result(*pair, benchmarks, journal, settings, str(stem) + f"-{number}" * (len(pairs) > 1))
-            report.chart(rows, Path(f"{stem}.png"))
-            if too_long := len({key[:3] for key, runs in journal.done.items() if runs is None}):
-                note(f"{too_long} prompt(s) did not fit the context and were left out")
-            print(report.table(rows))
-        elif not journal.done:
-            journal.path.unlink(missing_ok=True)
+    subjects, finished = [], False
+    with open_journal(out, identity + later if any(later) else identity) as journal:
+        try:
+            for model in models:
+                generator = Generator.load(model, job=job, **{"engine": journal.engines.get(model)} | load)
+                first = subject_for(model, generator, cfg, length)
+                for sampling in samplings:
+                    swept = (sampling["temperature"],) if len(samplings) > 1 else ()
+                    subject = replace(first, about=first.about | sampling | {"spread": cfg.spread}, swept=swept)
+                    subjects.append(subject)
+                    for name, questions in benchmarks.items():
+                        for index, question in enumerate(progress_bar(questions, desc=printable(name), unit="prompt")):
+                            if subject.key(name, index) not in journal.done:
+                                runs = answer(generator, subject, name, question, index, sampling, speculation)
+                                journal.add(
+                                    subject.key(name, index), runs, generator.engine, model=model, benchmark=name,
+                                    index=index, temperature=sampling["temperature"], **asdict(question),
+                                )  # fmt: skip
+                del generator  # before the next model needs the memory
+            finished = True
+        finally:
+            if journal.done and subjects:
+                write_results(subjects, benchmarks, journal, settings, finished)
 
 
 if __name__ == "__main__":

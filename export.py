@@ -7,10 +7,10 @@ python export.py --format merged --draft checkpoints/lora-inject    # a drafter 
 """
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
@@ -19,10 +19,11 @@ from torch import Tensor
 
 import cli
 from config import ExportConfig, ModelConfig, UserError, require
-from console import need, note
+from console import need, note, printable
 from dataio import checkpoint, drafter_file
 from dataio.chat_template import ESCAPED_END
 from dataio.loading import default_model, open_model
+from dataio.saving import locked, writing
 from dataio.tokenizer import END_OF_TEXT, Tokenizer
 from model import DeepSeekFlashMini
 from zoo.deepseek_hf import hf_config, to_hf
@@ -35,7 +36,7 @@ def write_hf(
     safetensors = need("safetensors.torch", "hub", "--format hf")
     out.mkdir()
     tensors = {name: weight.clone() for name, weight in to_hf(weights, cfg).items()}  # experts share a stack
-    safetensors.save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
+    (out / "model.safetensors").write_bytes(safetensors.save(tensors, metadata={"format": "pt"}))
 
     ends = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     files: dict[str, dict[str, Any]] = {
@@ -59,7 +60,7 @@ def write_hf(
     )
     if tokenizer.chat_template:
         inner.normalizer = tokenizers.normalizers.Replace(ESCAPED_END, END_OF_TEXT)
-    inner.save(str(out / "tokenizer.json"))
+    (out / "tokenizer.json").write_text(inner.to_str(pretty=True), "utf-8")
 
 
 GGUF_NAMES = {
@@ -169,24 +170,23 @@ def write_gguf(
 
 @contextmanager
 def creating(out: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then becomes `out`, whole or not at all."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-        partial = Path(scratch) / "partial"
-        yield partial
-        if out.is_dir():
-            out.rmdir()
-        partial.rename(out)
-
-
-def require_free(out: Path) -> None:
-    free = not out.exists() or out.is_dir() and not any(out.iterdir())
-    require(free, f"{out} exists already; remove it or choose another --out")
+    """Yields a path to write to, which then becomes `out`, whole or not at all. Nothing is ever replaced."""
+    scratch = out.parent / f".{out.name}.export"
+    with locked(out.parent / f".{out.name}.lock", f"another export is writing {out}"), writing(out):
+        free = not out.exists() or out.is_dir() and not any(out.iterdir())
+        require(free, f"{out} exists already; remove it or choose another --out")
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed export's
+        scratch.mkdir()
+        try:
+            yield scratch / out.name
+            if out.is_dir():
+                out.rmdir()
+            (scratch / out.name).rename(out)
+        finally:
+            shutil.rmtree(scratch)
 
 
 def export(ckpt: str, format: str, out: Path) -> None:
-    """`out` appears whole or not at all, and never replaces anything."""
-    require_free(out)
     model, tokenizer, contents = open_model(ckpt)
     if not isinstance(model, DeepSeekFlashMini):
         raise UserError(f"{ckpt} is not a DeepSeek-Flash-Mini model; only those can be exported")
@@ -194,14 +194,13 @@ def export(ckpt: str, format: str, out: Path) -> None:
     require(not edit, f"{edit}, and --format {format} can describe only the unedited architecture")
     if any(weight.dtype == torch.bfloat16 for weight in contents["model"].values()):
         model.bfloat16()  # back to how it was stored
-    about = {key: contents[key] for key in ("prompt", "trained_on")}
+    about = {"prompt": contents["prompt"], "trained_on": printable(contents["trained_on"])}
     with creating(out) as partial:
         {"hf": write_hf, "gguf": write_gguf}[format](model.state_dict(), model.cfg, tokenizer, about, partial)
 
 
 def publish(ckpt: str | None, draft: str, out: Path) -> None:
     """Nothing of the target's is written, and no code: servers know the architecture by its name."""
-    require_free(out)
     safetensors = need("safetensors.torch", "hub", "--format hf")
     path, baseline = drafter_file.split_name(draft)
     require(not baseline, f"a baseline cannot be exported; give --draft {path}")
@@ -212,20 +211,19 @@ def publish(ckpt: str | None, draft: str, out: Path) -> None:
     layout = {key: value for key, value in contents["layout"].items() if key not in ("auto_map", "torch_dtype")}
     with creating(out) as partial:
         partial.mkdir()
-        safetensors.save_file(network.stored(), partial / "model.safetensors", metadata={"format": "pt"})
+        (partial / "model.safetensors").write_bytes(safetensors.save(network.stored(), metadata={"format": "pt"}))
         (partial / "config.json").write_text(json.dumps(layout | {"dtype": "float32"}, indent=2), "utf-8")
 
 
 def merge(ckpt: str | None, draft: str, out: Path) -> None:
-    require(not out.exists(), f"{out} exists already; remove it or choose another --out")
     path, baseline = drafter_file.split_name(draft)
     require(not baseline, f"a baseline cannot be merged; give --draft {path}")
     contents = checkpoint.read_any(path)
     has_adapters = contents.get("drafter", {}).get("drafter") == "lora-inject"
     require(has_adapters, f"{draft} is not a LoRA-Inject drafter, so it has no adapters to merge")
     network = drafter_file.unpack(contents, draft, open_model(ckpt or contents["target"])[0]).for_decoding()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint.write(drafter_file.pack(network, contents["target"], contents.get("trained_on", "")), out)
+    with creating(out) as partial:
+        checkpoint.write(drafter_file.pack(network, contents["target"], contents.get("trained_on", "")), partial)
 
 
 def main(argv: list[str] | None = None) -> None:

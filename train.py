@@ -30,7 +30,7 @@ from model import DeepSeekFlashMini
 from training.distributed import gradient_sync
 from training.fast_loss import head_cross_entropy
 from training.run import Report, Run
-from training.start import LENGTH, Start
+from training.start import LENGTH, Start, sole_run, training_bytes
 
 OVERFITTING = 0.15  # bits per byte above the best, which is more than an evaluation's noise
 
@@ -105,10 +105,8 @@ def train_step(run: Run, objective: nn.Module) -> float:
     # Update the weights, unless the run has diverged.
     norm = nn.utils.clip_grad_norm_(run.model.parameters(), cfg.grad_clip)
     mean_loss = dist.all_reduce(reported).item()
-    require(
-        math.isfinite(mean_loss) and norm.isfinite(),
-        f"the loss is NaN or infinite at step {run.at.step + 1}; saved checkpoints are intact; lower --lr",
-    )
+    finite = math.isfinite(mean_loss) and norm.isfinite()
+    require(finite, f"the loss is NaN or infinite at step {run.at.step + 1}; start again with a lower --lr")
     for optimiser in run.optimisers:
         optimiser.step()
         optimiser.zero_grad()
@@ -190,7 +188,7 @@ def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
         for router, load in loads.items():
             load += router.load
 
-    require(math.isfinite(nats), "the validation loss is NaN or infinite; saved checkpoints are intact; lower --lr")
+    require(math.isfinite(nats), "the validation loss is NaN or infinite; start again with a lower --lr")
     report: Report = {"val_bpb": nats / math.log(2) / data.valid_bytes}
     if drafts:
         report["mtp_accept"] = overlap / drafts
@@ -218,6 +216,7 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
         unsupported = f"{path} is no checkpoint here, and --init does not support Hugging Face models"
         require(not is_hugging_face(path), f"{unsupported}; give `bundled` or a .pt file")
         contents = checkpoint.read(path)
+        start.require_memory(training_bytes(ModelConfig.from_dict(contents["config"] | shape), cfg.batch_size))
         model, tokenizer = checkpoint.unpack(contents, path, **({} if start.last else shape))
         data = start.load_text(model.cfg.max_seq_len, tokenizer)
         if data.description not in contents["trained_on"]:
@@ -226,6 +225,7 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
         require(not (choice.tokenizer and "vocab_size" in shape), "give --tokenizer or --vocab-size, not both")
         model_cfg = replace(preset_shape, **shape)
         require(model_cfg.max_seq_len > model_cfg.n_mtp, "--max-seq-len must be above --n-mtp")
+        start.require_memory(training_bytes(model_cfg, cfg.batch_size))
         vocabulary: Tokenizer | int = model_cfg.vocab_size  # a size means that a tokenizer is trained on the text
         if choice.tokenizer:  # in the form that a checkpoint keeps
             vocabulary = Tokenizer.from_json(load_tokenizer(choice.tokenizer).to_json(), choice.tokenizer)
@@ -244,8 +244,10 @@ def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
 
 def main(argv: list[str] | None = None) -> None:
     groups = DataConfig, StartConfig, RunConfig, TrainConfig, ModelConfig
-    model, run = prepare(cli.Flags(__doc__, *groups, argv=argv, defaults=PRESETS["tiny"][1]))
-    fit(run, JointLoss(model, run.cfg), partial(validate, model), score="val_bpb")
+    flags = cli.Flags(__doc__, *groups, argv=argv, defaults=PRESETS["tiny"][1])
+    with sole_run(flags.build(RunConfig)):
+        model, run = prepare(flags)
+        fit(run, JointLoss(model, run.cfg), partial(validate, model), score="val_bpb")
 
 
 if __name__ == "__main__":

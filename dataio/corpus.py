@@ -21,6 +21,7 @@ MAX_CONVERSATION = 1_000_000  # characters
 # GPT-2's split never joins a word to the white space after it, so a cut there changes no token.
 LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
+BINARY = (".parquet", ".zst", ".zstd", ".bz2", ".xz")
 FIELDS = ("messages", "conversations", "instruction", "input", "output", "system")
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 
@@ -75,6 +76,13 @@ class Reader:
             self.data_sets -= set(plain)
             note(f'read {len(plain)} file(s) with no field "{cfg.text_field}" as plain text, such as {plain[0]}')
 
+        # Such a folder may also hold binary tables of other things. They cannot be read as text, so they are left out.
+        has_text = any(file.suffix.lower() not in BINARY for file in company)
+        tables = [file for file in sorted(self.data_sets) if has_text and file.suffix.lower() in BINARY]
+        self.left_out = [file for file in tables if os.path.abspath(file) not in named and not self.has_records(file)]
+        if self.left_out:
+            note(f"skipped {len(self.left_out)} data set(s); to see why, name one in --data: {self.left_out[0]}")
+
     def has_records(self, path: Path) -> bool:
         try:
             return next(self.contents(path), None) is not None
@@ -96,6 +104,8 @@ class Reader:
             yield text if messages is None else messages
 
     def documents(self, path: Path) -> Iterator[Document]:
+        if path in self.left_out:
+            return
         if path not in self.data_sets:
             with open_text(path, self.cfg.encoding, self.remedy) as stream:
                 yield from split_documents(iter(lambda: stream.read(PIECE), ""))

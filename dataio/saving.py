@@ -1,13 +1,51 @@
-"""Writing files so that a kill at any moment leaves something usable."""
+"""Writing files so that a kill, a full disk or a second run leaves something usable."""
 
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from config import UserError
+
 RUN_FILES = ("best.pt", "last.pt", "step-[0-9]*.pt", "log.jsonl", "loss.png")  # what a training run writes
+
+
+@contextmanager
+def locked(path: Path, refusal: str = "") -> Iterator[None]:
+    """Admits one process at a time. Another gets the `refusal`, or waits if there is none.
+
+    The lock dies with its process, so a killed run blocks nothing. It makes its folders, and removes those left empty.
+    """
+    made = [folder for folder in path.parents if not folder.exists()]
+    try:
+        held = FileLock(path).acquire(timeout=0 if refusal else -1)
+    except Timeout:
+        raise UserError(f"{refusal}; wait for it to end, or choose another --out") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows refuses, and there the library removes the file
+                path.unlink()
+                for folder in made:
+                    folder.rmdir()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failed write names no file, NumPy also drops its cause, and torch buries it under an error of its own."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) or cause.filename:
+            raise
+        reason = f"cannot be written ({cause.strerror or cause}); if the disk is full, make room and try again"
+        raise OSError(cause.errno, reason, str(path)) from None
 
 
 @contextmanager
@@ -15,23 +53,28 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then takes the place of `path` whole or not at all."""
     partial = path.with_name(path.name + ".partial")
     try:
-        yield partial
-        with open(partial, "r+b") as file:
-            os.fsync(file.fileno())
+        with writing(path):
+            yield partial
+            with open(partial, "r+b") as file:
+                os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def append_line(path: Path, record: object) -> None:
-    with open(path, "a", encoding="utf-8") as file:
+    with writing(path), open(path, "a", encoding="utf-8") as file:
         print(json.dumps(record), file=file)
 
 
 def recover_lines(path: Path, most: int | None = None) -> list[dict[str, Any]]:
-    """The first `most` records of a JSON Lines file. The rest is cut off, as is half a line that a kill left."""
+    """The first `most` records of a JSON Lines file, up to any line that is unfinished or damaged. The rest is cut."""
+    records, size = [], 0
     with open(path, "a+b") as file:
         file.seek(0)
-        lines = [line for line in file if line.endswith(b"\n")][:most]
-        file.truncate(sum(map(len, lines)))
-    return [json.loads(line) for line in lines]
+        with suppress(ValueError):
+            for line in [line for line in file if line.endswith(b"\n")][:most]:
+                records.append(json.loads(line))
+                size += len(line)
+        file.truncate(size)
+    return records

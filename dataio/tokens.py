@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from config import DataConfig, require
-from console import note, progress_bar
+from console import note, printable, progress_bar
 from dataio import corpus, synthetic
 from dataio.bpe import Tokenizer, train_tokenizer
 from dataio.chat_template import CHAT_TEMPLATE, Messages
 from dataio.conversations import masked_tokens, packed_window, segment_edges
 from dataio.files import find_files
-from dataio.saving import replacing
+from dataio.saving import replacing, writing
 
 HELD_OUT = 0.1
 MAX_HELD_OUT, MAX_HELD_OUT_CONVERSATIONS = 1_000_000, 300  # the first in characters
@@ -51,11 +51,11 @@ class Corpus:
     def has_conversations(self) -> bool:
         return bool(self.starts)
 
-    def set_window(self, window: int) -> None:
+    def set_window(self, window: int, remedy: str = "add text") -> None:
         require(
             len(self.train) > window,
             f"the training text is too short: {len(self.train) - 1} tokens once validation text is set aside, and one "
-            f"window needs {window}; add text or lower --max-seq-len",
+            f"window needs {window}; {remedy}",
         )
         require(self.valid_bytes, "the validation text is empty; give --valid some text, or leave it out")
         self.window = window
@@ -185,12 +185,13 @@ def write_tokens(pieces: Iterator[Piece], tokenizer: Tokenizer, path: Path, dtyp
                         starts.append(n_tokens + len(ids))
                         ids += masked_tokens(piece, tokenizer, end) if piece else between
                         texts += [message["content"] for message in piece or () if message["role"] == "assistant"]
-                np.array(ids, dtype).tofile(file)
+                file.write(np.array(ids, dtype).tobytes())
                 size = sum(len(text.encode()) for text in texts)
                 n_bytes, n_tokens = n_bytes + size, n_tokens + len(ids)
                 bar.update(size)
-        np.array([end], dtype).tofile(file)
-    np.save(path.with_suffix(".npy"), np.append(starts, n_tokens))
+        file.write(np.array([end], dtype).tobytes())
+    with replacing(path.with_suffix(".npy")) as unfinished, open(unfinished, "wb") as file:
+        np.save(file, np.append(starts, n_tokens))
     return n_bytes
 
 
@@ -208,16 +209,28 @@ def opening_words(split: Split) -> str:
     return clause.group().rstrip() if clause else ""
 
 
+def checksum(paths: tuple[Path, ...]) -> bytes:
+    digest = hashlib.sha256()
+    for path in filter(Path.exists, paths):
+        with open(path, "rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest().encode()
+
+
 def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: bool = False) -> Corpus:
-    """Tokenise into `out`/tokens, unless that holds this very text already.
+    """Tokenise into `out`/tokens, unless that holds this very text already, undamaged.
 
     `vocabulary` is a tokenizer, or the size of one to train; `fit_vocab` lowers it for a small corpus.
     """
     folder = out / "tokens"
     train_files, valid_files = (find_files(paths, cfg.encoding, cfg.raw) for paths in (cfg.data, cfg.valid))
-    folder.mkdir(parents=True, exist_ok=True)
-    names = ", ".join(file.name for file in train_files[:3]) + (" and more" if len(train_files) > 3 else "")
-    split = Split(cfg, train_files or [synthetic.write_stories(folder / "synthetic.txt")], valid_files)
+    names = ", ".join(printable(file.name) for file in train_files[:3]) + (" and more" if len(train_files) > 3 else "")
+    if not train_files:
+        folder.mkdir(parents=True, exist_ok=True)
+        with writing(folder / "synthetic.txt"):
+            train_files = [synthetic.write_stories(folder / "synthetic.txt")]
+    split = Split(cfg, train_files, valid_files)
     if isinstance(vocabulary, int) and fit_vocab:
         vocabulary = min(vocabulary, suitable_vocab(split.n_bytes))
 
@@ -226,14 +239,16 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
         key.append((isinstance(vocabulary, Tokenizer) and vocabulary.chat_template) or CHAT_TEMPLATE)
     index, streams = folder / "corpus.json", (folder / "train.bin", folder / "valid.bin")
     offsets = [path.with_suffix(".npy") for path in streams if chat]
-    saved = json.loads(index.read_text("utf-8")) if all(path.exists() for path in (index, *streams, *offsets)) else {}
+    files, seal = (index, *streams, *offsets), folder / "checksum"
+    saved = json.loads(index.read_text("utf-8")) if seal.exists() and seal.read_bytes() == checksum(files) else {}
     same_tokens = (
         saved.get("vocab_size") == vocabulary
         if isinstance(vocabulary, int)
         else saved.get("tokenizer") == vocabulary.to_json()
     )
     if not same_tokens or saved.get("key") != key:
-        index.write_text("{}")  # what is here stops being valid now
+        folder.mkdir(parents=True, exist_ok=True)
+        index.touch()  # which marks `out` as a run's, so that --data passes over its files
         note(f"tokenising {split.n_bytes / 1e6:.2f} MB of text")
         tokenizer = train_tokenizer(split.sample(), vocabulary) if isinstance(vocabulary, int) else vocabulary
         write_tokens(split.pieces(held_out=False), tokenizer, streams[0], token_type(tokenizer, chat))
@@ -247,6 +262,8 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
         }
         with replacing(index) as unfinished:
             unfinished.write_text(json.dumps(saved), "utf-8")
+        with replacing(seal) as unfinished:
+            unfinished.write_bytes(checksum(files))
 
     tokenizer = Tokenizer.from_json(saved["tokenizer"], index) if isinstance(vocabulary, int) else vocabulary
     train, valid = (np.memmap(path, token_type(tokenizer, chat), "r") for path in streams)

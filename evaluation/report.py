@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from training.plot import figure_class
+from console import printable
+from training.plot import figure_class, save_figure
 
 Row = tuple[str, str, str, dict[str, Any]]
 SWEPT = ("temperature", "block_size")
@@ -27,10 +28,6 @@ COLUMNS = {
     "decode/s": ("decode_throughput", "{:.1f}"),
     "draft+verify+rest ms": ("round_ms", "{0[draft]:.2f}+{0[verify]:.2f}+{0[rest]:.2f}"),
 }
-
-
-def printable(name: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def table(rows: list[Row]) -> str:
@@ -101,7 +98,7 @@ def chart(rows: list[Row], path: Path) -> None:
     draw_rounds(time, series)
     labels = [f"{number}. {label}" for number, label in enumerate(series, start=1)]
     figure.legend(handles, labels, loc="outside upper center", ncols=2, title="vertical lines are 95% intervals")
-    figure.savefig(path, dpi=110, bbox_inches="tight")
+    save_figure(figure, path, bbox_inches="tight")
 
 
 def draw(axes: Any, x: list[float], y: list[float], intervals: list[list[float] | None], style: dict[str, str]) -> Any:

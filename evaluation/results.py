@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from console import note
-from dataio.saving import append_line, recover_lines
+from dataio.saving import append_line, locked, recover_lines, replacing
 from evaluation import report, scoring
 from evaluation.prompt_sets import Question
 
@@ -16,11 +18,10 @@ Key = tuple[str | float, ...]  # model, benchmark, index, and in a sweep the tem
 
 
 class Journal:
-    """Finished samples, one on each line, in a file named after everything that they depend on."""
+    """Finished samples, one on each line."""
 
-    def __init__(self, out: Path, identity: object) -> None:
-        self.path = out / f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}.jsonl"
-        entries = list(recover_lines(self.path))
+    def __init__(self, path: Path) -> None:
+        self.path, entries = path, recover_lines(path)
         self.done = {tuple(entry["key"]): entry["runs"] for entry in entries}
         # The default engine changes once its kernels are cached, and one result must not mix two.
         self.engines = {entry["key"][0]: entry.get("engine") for entry in entries}
@@ -32,12 +33,24 @@ class Journal:
         self.done[key] = runs
 
 
+@contextmanager
+def open_journal(out: Path, identity: object) -> Iterator[Journal]:
+    """Its file is named after everything that the samples depend on, and is one process's at a time."""
+    name = f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+    with locked(out / f".{name}.lock", f"the same evaluation is already running in {out}"):
+        journal = Journal(out / f"{name}.jsonl")
+        try:
+            yield journal
+        finally:
+            if not journal.done:
+                journal.path.unlink()
+
+
 @dataclass
 class Subject:
-    """One model at one temperature, and how it is asked."""
+    """One model at one temperature, and how it is asked. A run's name is DRAFTER, or in a sweep DRAFTER@SIZE."""
 
     name: str
-    drafters: list[str]  # a name for each run: the drafter's, and in a sweep over block sizes also its size
     chat: bool
     about: dict[str, Any]
     lengths: dict[str, int] = field(default_factory=dict)  # of the runs that have their own
@@ -50,7 +63,7 @@ class Subject:
 
     def speculation(self, run: str, shared: dict[str, Any]) -> dict[str, Any]:
         length = self.lengths.get(run, shared["draft_length"])
-        return shared | {"draft": self.drafts.get(run, run), "draft_length": length}
+        return shared | {"draft": self.drafts[run], "draft_length": length}
 
 
 def block_size(draft_length: str | int | None) -> int | None:
@@ -92,11 +105,12 @@ def write_result(
         if name == "gsm8k" and (cut := result[name]["num_cut_short"]):
             note(f"{cut} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
         if name == "humaneval":
-            with open(f"{stem}-humaneval.jsonl", "w", encoding="utf-8") as file:
+            with replacing(Path(f"{stem}-humaneval.jsonl")) as partial, open(partial, "w", encoding="utf-8") as file:
                 for question, (turn,) in ((question, runs[drafter]) for question, runs in tried if runs):
                     code = scoring.code_completion(turn["text"], subject.chat, question.turns[0], thinking)
                     print(json.dumps({"task_id": question.reference, "completion": code}), file=file)
-    Path(f"{stem}.json").write_text(json.dumps(result, indent=2), "utf-8")
+    with replacing(Path(f"{stem}.json")) as partial:
+        partial.write_text(json.dumps(result, indent=2), "utf-8")
     note(f"wrote {stem}.json")
     swept = {"temperature": settings["temperature"]} if subject.swept else {}
     swept |= {"block_size": size} if drafter != draft else {}

@@ -27,7 +27,9 @@ class Distributed:
                 torch.cuda.set_device(self.device)
             require(self.device.type != "mps", "torchrun cannot share an MPS device; add --device cpu")
             timeout = timedelta(days=1)  # the others wait while rank 0 tokenises, or a model writes its text
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timeout)
+            backend = "nccl" if self.device.type == "cuda" and dist.is_nccl_available() else "gloo"  # none on Windows
+            if not dist.is_initialized():
+                dist.init_process_group(backend, timeout=timeout)
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """Make `module`'s backward pass average its gradients over all processes."""
@@ -41,12 +43,16 @@ class Distributed:
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
-        """The others run the block only once rank 0 has, and so find the files it wrote."""
-        if self.world_size > 1 and not self.is_main:
-            dist.barrier()
-        yield
-        if self.world_size > 1 and self.is_main:
-            dist.barrier()
+        """The others run the block only once rank 0 has, and so find the files it wrote. If it fails, they leave."""
+        failed = torch.tensor(int(self.is_main))
+        if not self.is_main and self.all_reduce(failed):
+            raise SystemExit  # quietly, as rank 0 gives the reason and the exit status
+        try:
+            yield
+            failed.zero_()
+        finally:
+            if self.is_main:
+                self.all_reduce(failed)
 
     def close(self) -> None:
         if self.world_size > 1:

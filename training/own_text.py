@@ -24,16 +24,27 @@ TOPICS = (
 Texts = list[tuple[list[int], int]]  # each text's tokens, and how many of them the model generated
 
 
+def token_counts(path: Path) -> list[int]:
+    """Of each text in a file. Texts that were written at once stay or go together, as only so can they be repeated."""
+    records = recover_lines(path)
+    while records and records[-1].get("more"):
+        records.pop()
+    return [record["tokens"] for record in recover_lines(path, len(records))]
+
+
 def collect(write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: int, path: Path) -> None:
     """Call `write(texts so far, tokens lacking)` until there is enough. After an interruption this carries on."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    counts = [record["tokens"] for record in recover_lines(partial)]
+    if path.exists():  # and was cut short
+        path.replace(partial)
+    counts = token_counts(partial)
     with progress_bar(desc="writing text", total=n_tokens, initial=sum(counts)) as bar:
         while (lacking := n_tokens - sum(counts)) > 0:
-            for ids, count in write(len(counts), lacking):
+            texts = write(len(counts), lacking)
+            for number, (ids, count) in enumerate(texts, start=1):
                 text = tokenizer.inner.decode(ids, skip_special_tokens=False)  # a template's tokens stay
-                append_line(partial, {"text": text, "tokens": count})
+                append_line(partial, {"text": text, "tokens": count, "more": number < len(texts)})
                 counts.append(count)
             bar.update(min(n_tokens, sum(counts)) - bar.n)
     partial.replace(path)

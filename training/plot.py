@@ -1,12 +1,12 @@
 """loss.png, drawn from log.jsonl."""
 
-import json
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from config import UserError
 from console import need, note
+from dataio.saving import recover_lines, replacing
 
 
 @cache
@@ -19,10 +19,15 @@ def figure_class() -> Any:
         return None
 
 
+def save_figure(figure: Any, path: Path, **options: str) -> None:
+    with replacing(path) as partial, open(partial, "wb") as file:
+        figure.savefig(file, format="png", dpi=110, **options)
+
+
 def plot_log(log: Path, picture: Path, score: str) -> None:
     if figure_class() is None:
         return
-    entries = [json.loads(line) for line in log.read_text("utf-8").splitlines()]
+    entries = recover_lines(log)
     accept = "accept_1" if any("accept_1" in entry for entry in entries) else "mtp_accept"
     titles = {"loss": "training loss (nats)", score: "validation: " + score, accept: "acceptance of the first draft"}
     figure = figure_class()(figsize=(11, 3.2), layout="constrained")
@@ -31,4 +36,4 @@ def plot_log(log: Path, picture: Path, score: str) -> None:
         axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 40 else "", linewidth=1)
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
-    figure.savefig(picture, dpi=110)
+    save_figure(figure, picture)

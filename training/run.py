@@ -1,7 +1,6 @@
 """A training run's state, its clock, and the files that keep it safe."""
 
 import math
-import shlex
 import signal
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from config import DataConfig, RunConfig, TrainConfig
-from console import note, progress_bar
+from console import note, progress_bar, quoted
 from dataio import checkpoint, drafter_file
 from dataio.saving import RUN_FILES, append_line, recover_lines
 from dataio.tokens import Corpus
@@ -24,6 +23,19 @@ from training.plot import plot_log
 from zoo.blocks import BlockNetwork
 
 Report = dict[str, float | str]  # an evaluation's figures, and a sample of text
+
+
+def run_files(out: Path, suffix: str = "") -> list[Path]:
+    return [file for pattern in RUN_FILES for file in out.glob(pattern + suffix)]
+
+
+def put_in_place(out: Path) -> None:
+    """Rename each NAME.new to NAME. Windows refuses while a program has NAME open, and then the new file waits."""
+    for new in run_files(out, ".new"):
+        try:
+            new.replace(new.with_suffix(""))
+        except PermissionError:
+            note(f"{new.with_suffix('')} is in use, so the latest is {new} until the next save or --resume")
 
 
 @dataclass
@@ -104,7 +116,7 @@ class Run:
         if report:
             figures = ", ".join(f"{name} {value:.3f}" for name, value in report.items() if isinstance(value, float))
             note(f"step {self.at.step}: {figures}" + (f"\n  {report['sample']!r}" if "sample" in report else ""))
-            plot_log(self.out / "log.jsonl", self.out / "loss.png", score)
+            plot_log(self.out / "log.jsonl", self.out / "loss.png.new", score)
         return entry | report
 
     def save(self, name: str, **extra: object) -> None:
@@ -113,8 +125,9 @@ class Run:
         else:
             contents = checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
         if not (self.out / "best.pt").exists() and name == "last.pt":  # a run that pauses early can be tried too
-            checkpoint.write(contents, self.out / "best.pt")
-        checkpoint.write(contents | extra, self.out / name)
+            checkpoint.write(contents, self.out / "best.pt.new")
+        checkpoint.write(contents | extra, self.out / f"{name}.new")
+        put_in_place(self.out)
 
     def what_next(self, score: str) -> str:
         stopped_early = self.overfitting and self.early_stopping and self.progress() < 1
@@ -124,11 +137,11 @@ class Run:
                 f"{'stopped early' if stopped_early else 'warning'}: {cause}; best.pt is the best model; add more text"
             )
         if self.progress() < 1 and not stopped_early:
-            return f"paused after step {self.at.step}; continue with --resume --out {self.out}"
-        best, target = str(self.out / "best.pt"), self.task.get("target")
+            return f"paused after step {self.at.step}; continue with --resume --out {quoted(self.out.as_posix())}"
+        best, target = (self.out / "best.pt").as_posix(), self.task.get("target")
         flags = ["--ckpt", target, "--draft", best] if target else ["--ckpt", best, "--spec"]
         flags += ["--chat"] * bool(self.data.tokenizer.chat_template)
-        return f"best {score} {self.at.best:.3f}; try: python generate.py {shlex.join(flags)}"
+        return f"best {score} {self.at.best:.3f}; try: python generate.py {' '.join(map(quoted, flags))}"
 
     def state(self) -> dict[str, Any]:
         return {
@@ -149,7 +162,7 @@ class Run:
             recover_lines(log, sum(entry["step"] <= self.at.step for entry in recover_lines(log)))
 
     def set_aside_earlier_run(self) -> None:
-        earlier = [file for pattern in RUN_FILES for file in self.out.glob(pattern)]
+        earlier = run_files(self.out)
         if not earlier or not self.dist.is_main:
             return
         number = 1

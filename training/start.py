@@ -5,22 +5,53 @@ saved there take the place of the defaults.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cli import Flags
-from config import DataConfig, RunConfig, TrainConfig, flag, require
+from config import DataConfig, ModelConfig, RunConfig, TrainConfig, flag, require
 from console import note
 from dataio import checkpoint, tokens
 from dataio.bpe import Tokenizer
-from devices import keep_freed_memory, require_compiler
+from dataio.saving import locked
+from devices import keep_freed_memory, memory_bytes, require_compiler
 from model import DeepSeekFlashMini
 from training.distributed import Distributed
-from training.run import Run
+from training.run import Run, put_in_place, run_files
 from zoo.blocks import BlockNetwork
 
 LENGTH = {"steps", "minutes"}
+
+
+@contextmanager
+def sole_run(options: RunConfig) -> Iterator[None]:
+    """Keep other runs out of --out, and tidy what a killed one left there. Rank 0 does so for all its processes."""
+    dist, out = Distributed(options.device), Path(options.out).expanduser()
+    with ExitStack() as stack:
+        with dist.main_first():
+            if dist.is_main:
+                stack.enter_context(locked(out / ".training.lock", f"another run is working in {out}"))
+                for scratch in run_files(out, "*.partial"):
+                    scratch.unlink()
+                put_in_place(out)
+                require(not run_files(out, ".new"), f"another program is using a file in {out}; close it")
+        yield
+
+
+def training_bytes(cfg: ModelConfig, batch_size: int) -> int:
+    """A lower bound: each weight with its gradient and momentum, and what the backward pass keeps of each token."""
+    layers, dense = cfg.n_layers + cfg.n_mtp, cfg.n_dense_layers * cfg.dense_dim
+    experts, used = (layers - cfg.n_dense_layers) * cfg.expert_dim, cfg.n_active + cfg.n_shared
+    attention = cfg.active_weights_per_layer - 3 * cfg.dim * cfg.expert_dim * used
+    weights = layers * attention + 3 * cfg.dim * (dense + experts * (cfg.n_experts + cfg.n_shared))
+    kept = layers * (4 * cfg.dim + cfg.n_heads * (cfg.nope_dim + cfg.v_dim)) + 3 * (dense + experts * used)
+    # A short text fills only part of the vocabulary, so only the tokenizer's tables are sure to be that long.
+    return max(12 * weights, 2 * kept * batch_size * cfg.max_seq_len, 64 * cfg.vocab_size)
 
 
 class Start:
@@ -46,10 +77,18 @@ class Start:
         length = dict.fromkeys(LENGTH) if given.keys() & LENGTH else {}  # either one replaces the other
         return TrainConfig(**self.state.get("train", asdict(default)) | length | given)
 
+    def require_memory(self, size: int) -> None:
+        """Before any of it is taken, as the system may grant more than it has, and then kill the run."""
+        device = self.dist.device
+        memory = memory_bytes() + (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else 0)
+        cause = f"this run needs over {size // 10**9:,} GB of memory and there is {memory / 1e9:.0f} GB"
+        require(size < memory, f"{cause}; lower --batch-size or the other sizes that you gave")
+
     def load_text(self, window: int, vocabulary: Tokenizer | int, fit_vocab: bool = False) -> tokens.Corpus:
         with self.dist.main_first():
             data = tokens.prepare(self.source, self.out, vocabulary, fit_vocab)
-        data.set_window(window)
+        remedy = "or lower --max-seq-len" if self.task["script"] == "train.py" else "by --data or --own-tokens"
+        data.set_window(window, f"add text {remedy}")
         return data
 
     def run(self, model: DeepSeekFlashMini | BlockNetwork, data: tokens.Corpus, cfg: TrainConfig) -> Run:
@@ -65,7 +104,7 @@ class Start:
                 f"{'text' if source.data else 'synthetic stories'}, vocabulary {data.tokenizer.vocab_size:,}"
             )
             return run
-        changed = f"the text has changed since {self.last} was saved; use --init {self.last}"
+        changed = f"the text has changed since {self.last} was saved; restore it, or start a new run from that file"
         require(data.fingerprint == self.state["fingerprint"], changed)
         data.prompt, data.description = self.saved.get("prompt", ""), self.saved["trained_on"]
         run.restore(self.state)
