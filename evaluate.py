@@ -144,6 +144,8 @@ def write_results(
 ) -> None:  # fmt: skip
     rows, pairs = [], [(subject, drafter) for subject in subjects for drafter in subject.drafts]
     with locked(journal.path.with_name(".results.lock")):  # so that no other evaluation takes the same names
+        for scratch in journal.path.parent.glob("eval-*.partial"):  # a killed one's
+            scratch.unlink()
         stem = fresh_stem(journal.path.parent)
         for number, pair in enumerate(pairs, start=1):
             rows += write_result(*pair, benchmarks, journal, settings, str(stem) + f"-{number}" * (len(pairs) > 1))

@@ -119,6 +119,8 @@ def test_what_a_kill_left_is_tidied_and_is_not_trained_on(capsys):
     for name in ("step-000007.pt.new.partial", "last.pt.partial", ".training.lock"):
         Path(name).write_text("half")
     fit("--data . --out .")
+    Path("eval-1.png.partial").touch()
+    measure("--out .")
     assert "read 1 file(s)" in capsys.readouterr().err and not list(Path().rglob("*.partial"))
 
     Path("exported/.hf.export/hf").mkdir(parents=True)
@@ -235,6 +237,7 @@ def test_a_full_disk_while_exporting(kind, room, monkeypatch, capsys):
 
 
 @posix
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_samples_and_the_earlier_picture(capsys):
     pytest.importorskip("matplotlib")
     fit()
@@ -265,7 +268,7 @@ def pasted(words):
 
 
 @odd_names
-@pytest.mark.parametrize("name", [*NAMES[:2], pytest.param("".join(NAMES), id="picture")])
+@pytest.mark.parametrize("name", [*NAMES, pytest.param("".join(NAMES), id="picture", marks=pytest.mark.slow)])
 def test_odd_names_work_from_training_to_export(name, monkeypatch):
     pytest.importorskip("gguf")
     said = []
