@@ -20,11 +20,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import cli
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import cli
 from config import (
     BLOCK_DISTILLING,
     DISTILLING,

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import cli
+
 from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
 from console import note, printable, progress_bar
 from dataio import checkpoint

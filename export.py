@@ -13,11 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import cli
 import tokenizers
 import torch
 from torch import Tensor
 
-import cli
 from config import ExportConfig, ModelConfig, UserError, require
 from console import need, note, printable
 from dataio import checkpoint, drafter_file

@@ -27,9 +27,9 @@ from functools import partial
 from itertools import islice, product
 from typing import Any
 
+import cli
 import torch
 
-import cli
 from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from console import note
 from dataio.checkpoint import Checkpoint

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 
+import cli
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import cli
 from config import FINE_TUNING, PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, flag, require
 from console import note
 from dataio import checkpoint

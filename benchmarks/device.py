@@ -19,10 +19,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import cli
 import numpy as np
 import torch
 
-import cli
 import train
 from benchmarks.audit import Sequence, chi_squared_p_value, exact_probabilities
 from config import LoadConfig, SampleConfig, Settings, UserError, option, require

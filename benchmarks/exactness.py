@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import cli
 import numpy as np
 
-import cli
 from benchmarks.audit import Sequence, chi_squared_p_value, exact_probabilities
 from config import LoadConfig, SampleConfig, Settings, option, require
 from console import need, progress_bar

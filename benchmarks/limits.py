@@ -15,9 +15,9 @@ from itertools import islice
 from multiprocessing import get_context
 from typing import Any
 
+import cli
 import torch
 
-import cli
 from dataio import checkpoint
 from evaluation.prompt_sets import STORIES
 from generate import Generator

@@ -11,10 +11,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import cli
 import torch
 import transformers
 
-import cli
 from config import LoadConfig, SampleConfig, require
 from evaluation.prompt_sets import STORIES
 from export import export

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import cli
+
 from config import DataConfig
 from dataio import checkpoint, corpus, tokens
 from generate import Generator

@@ -17,10 +17,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import cli
 import torch
 import torch.nn.functional as F
 
-import cli
 from benchmarks import llama_gguf, peers
 from benchmarks.llama_programs import LlamaCpp
 from benchmarks.timing import Lap, arithmetic_rate, memory_bandwidth

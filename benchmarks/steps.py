@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
+import cli
 import torch
 
-import cli
 from benchmarks.timing import memory_bandwidth, seconds
 from config import LoadConfig, SampleConfig
 from decoding.history import History

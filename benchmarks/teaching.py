@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cli
+
 from dataio.chat_template import CHAT_TEMPLATE
 from generate import Generator
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import cli
+
 from benchmarks.timing import seconds
 from config import DataConfig
 from dataio import corpus, files, tokens

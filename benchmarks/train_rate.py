@@ -7,9 +7,9 @@ import math
 import resource
 from tempfile import TemporaryDirectory
 
+import cli
 import torch
 
-import cli
 from benchmarks.timing import arithmetic_rate, median_seconds
 from config import DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig
 from model import DeepSeekFlashMini

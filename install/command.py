@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import cli
+
 from config import require
 
 

@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import cli
 import numpy as np
 import pytest
 from helpers import ENGINES, ODD, ROOT, byte_tokenizer, complete, generator_for, random_llama, random_model, script
 from test_chat import Terminal
 
-import cli
 import distill
 import evaluate
 import generate
@@ -90,7 +90,7 @@ def interrupted_import(tmp_path):
     return {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
 
 
-@pytest.mark.parametrize("name", ["evaluate"])
+@pytest.mark.parametrize("name", cli.SCRIPTS)
 def test_ctrl_c_while_a_script_imports(name, interrupted_import):
     result = script(f"{name}.py", env=interrupted_import)
     assert (result.returncode, result.stderr) == (130, "\ninterrupted\n")

@@ -5,12 +5,12 @@ import json
 import pickle
 from functools import partial
 
+import cli
 import numpy as np
 import pytest
 import torch
 from helpers import ODD, byte_tokenizer, generator_for, random_model
 
-import cli
 import generate
 from config import SampleConfig, SpecConfig, UserError
 from dataio.chat_template import CHAT_TEMPLATE

@@ -9,11 +9,11 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import cli
 import pytest
 import torch
 from helpers import ENGINES, ODD, ROOT, byte_tokenizer, generator_for, random_model, script
 
-import cli
 import engines
 import generate
 from config import PromptConfig, UserError

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
 from cli import Flags
+
 from config import DataConfig, ModelConfig, RunConfig, TrainConfig, flag, require
 from console import note
 from dataio import checkpoint, tokens
@@ -79,8 +79,8 @@ class Start:
 
     def require_memory(self, size: int) -> None:
         """Before any of it is taken, as the system may grant more than it has, and then kill the run."""
-        device = self.dist.device
-        memory = memory_bytes() + (torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else 0)
+        device, is_cuda = self.dist.device, self.dist.device.type == "cuda"
+        memory = memory_bytes() + (torch.cuda.get_device_properties(device).total_memory if is_cuda else 0)
         cause = f"this run needs over {size // 10**9:,} GB of memory and there is {memory / 1e9:.0f} GB"
         require(size < memory, f"{cause}; lower --batch-size or the other sizes that you gave")
 
