@@ -26,7 +26,7 @@ from dataio.loading import default_model, open_model
 from dataio.saving import locked, writing
 from dataio.tokenizer import END_OF_TEXT, Tokenizer
 from model import DeepSeekFlashMini
-from zoo.deepseek_hf import hf_config, to_hf
+from zoo.deepseek_hf import hf_config, hf_name, to_hf
 from zoo.stock import changed_arithmetic, changed_weights
 
 
@@ -63,37 +63,18 @@ def write_hf(
     (out / "tokenizer.json").write_text(inner.to_str(pretty=True), "utf-8")
 
 
-GGUF_NAMES = {
-    "attn_norm.weight": "attn_norm.weight",
-    "attn.q_down.weight": "attn_q_a.weight",
-    "attn.q_norm.weight": "attn_q_a_norm.weight",
-    "attn.q_up.weight": "attn_q_b.weight",
-    "attn.kv_down.weight": "attn_kv_a_mqa.weight",
-    "attn.kv_norm.weight": "attn_kv_a_norm.weight",
-    "attn.out.weight": "attn_output.weight",
-    "mlp_norm.weight": "ffn_norm.weight",
-    "mlp.router.weight": "ffn_gate_inp.weight",
-    "mlp.router.bias": "exp_probs_b.bias",
-    **{f"mlp.{ours}{part}": f"ffn_{part}{theirs}.weight" for part in ("gate", "up", "down")
-       for ours, theirs in [("", ""), ("shared.", "_shexp"), ("experts.", "_exps")]},
-}  # fmt: skip
-
-
-def gguf_tensors(weights: dict[str, Tensor], cfg: ModelConfig) -> dict[str, Tensor]:
+def gguf_tensors(weights: dict[str, Tensor], cfg: ModelConfig, gguf: Any) -> dict[str, Tensor]:
     """The trunk only. llama.cpp runs the absorbed path, so U_K and U_V are stored apart."""
-    tensors = {
-        "token_embd.weight": weights["embed.weight"],
-        "output_norm.weight": weights["norm.weight"],
-        "output.weight": weights["head.weight"],
-    }
+    tensors = {hf_name(name, cfg): weight for name, weight in weights.items() if not name.startswith("mtp.")}
     for i in range(cfg.n_layers):
-        present = {ours: theirs for ours, theirs in GGUF_NAMES.items() if f"blocks.{i}.{ours}" in weights}
-        tensors |= {f"blk.{i}.{theirs}": weights[f"blocks.{i}.{ours}"] for ours, theirs in present.items()}
-        u_k, u_v = (
-            weights[f"blocks.{i}.attn.kv_up.weight"].unflatten(0, (cfg.n_heads, -1)).split([cfg.nope_dim, cfg.v_dim], 1)
-        )
-        tensors |= {f"blk.{i}.attn_k_b.weight": u_k.mT, f"blk.{i}.attn_v_b.weight": u_v}
-    return tensors
+        attn = f"model.layers.{i}.self_attn"
+        kv_up = tensors.pop(f"{attn}.kv_b_proj.weight").unflatten(0, (cfg.n_heads, -1))
+        u_k, u_v = kv_up.split([cfg.nope_dim, cfg.v_dim], 1)
+        tensors |= {f"{attn}.k_b_proj.weight": u_k.mT, f"{attn}.v_b_proj.weight": u_v}
+    # The library knows transformers' names, given that experts stay in one stack and a bias ends in ".bias".
+    rename = gguf.get_tensor_name_map(gguf.MODEL_ARCH.DEEPSEEK2, cfg.n_layers).get_name
+    tensors = {name.replace("{}.", "").replace("_bias", ".bias"): weight for name, weight in tensors.items()}
+    return {rename(name, try_suffixes=(".weight", ".bias")): weight for name, weight in tensors.items()}
 
 
 def write_gguf(
@@ -160,7 +141,7 @@ def write_gguf(
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     # Always float32: given 16-bit weights llama.cpp rounds activations too. llama-quantize can narrow it.
-    for name, tensor in gguf_tensors(weights, cfg).items():
+    for name, tensor in gguf_tensors(weights, cfg, gguf).items():
         writer.add_tensor(name, tensor.float().contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
