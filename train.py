@@ -143,7 +143,7 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
             # Now and then, evaluate on held-out text.
             due = evaluations_due(run) > evaluations
             report = evaluate(run.data) if due else {}
-            entry = run.log(loss, report, score)
+            entry = run.log(loss, report)
 
             # best.pt is the model with the lowest score. last.pt also holds all that --resume needs.
             if due and float(report[score]) < run.at.best:
@@ -151,7 +151,9 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
                 run.save("best.pt", metrics=entry)
             if due or run.paused:
                 run.save("last.pt", training=run.state())
-            if due:  # with early stopping, this ends the run after its next step
+            if due:
+                run.plot(score)
+                # With early stopping, this ends the run after its next step.
                 run.overfitting = run.epochs > 3 and float(report[score]) > run.at.best + OVERFITTING
     note(run.what_next(score))
 

@@ -31,7 +31,6 @@ SMALL = (
     "--dim 32 --n-layers 2 --q-rank 8 --kv-rank 8 --nope-dim 8 --rope-dim 4 --v-dim 12 --dense-dim 32 --expert-dim 16 "
     "--max-seq-len 32 --vocab-size 300 --batch-size 2 --evals 1 --steps 4 --device cpu --data stories.txt"
 )
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits")
 
 
 @pytest.fixture(autouse=True)
@@ -180,8 +179,7 @@ def test_a_damaged_line_ends_a_log():
 @contextmanager
 def full_disk(room, name):
     """No file can grow beyond `room` bytes, and the block must fail on the file called `name`."""
-    import resource
-
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(OSError, match="disk is full") as failure:
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -192,7 +190,6 @@ def full_disk(room, name):
     assert name in failure.value.filename and not list(Path().rglob("*.partial")) and not list(Path().rglob(".*"))
 
 
-@posix
 @pytest.mark.parametrize(("room", "name"), [(100, "log.jsonl"), (20_000, "best.pt"), (400_000, "last.pt")])
 def test_a_full_disk_keeps_the_earlier_checkpoint(room, name, capsys):
     fit("--out whole")
@@ -205,7 +202,6 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(room, name, capsys):
     assert_same("whole/last.pt", "checkpoints/last.pt")
 
 
-@posix
 def test_a_full_disk_while_tokenising(capsys):
     fit()
     before = snapshot()
@@ -216,7 +212,6 @@ def test_a_full_disk_while_tokenising(capsys):
         train.main([])
 
 
-@posix
 @pytest.mark.parametrize("room", [10, 5000])
 @pytest.mark.parametrize("kind", ["hf", "gguf", "merged", "drafter"])
 def test_a_full_disk_while_exporting(kind, room, monkeypatch, capsys):
@@ -236,7 +231,6 @@ def test_a_full_disk_while_exporting(kind, room, monkeypatch, capsys):
     assert snapshot() == before
 
 
-@posix
 @pytest.mark.slow
 def test_a_full_disk_keeps_the_samples_and_the_earlier_picture(capsys):
     pytest.importorskip("matplotlib")
@@ -316,15 +310,22 @@ def test_fine_tuning_and_distilling_refuse_absurd_sizes_too(monkeypatch):
             fit_drafter(f"--drafter {kind} --batch-size 1000000000")
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_the_memory_check_asks_for_no_more_than_a_run_needs(preset):
+@pytest.mark.parametrize("shape", [shape for shape, _ in PRESETS.values()])
+def test_the_memory_check_asks_for_no_more_than_a_run_needs(shape):
     with torch.device("meta"):
-        size = 12 * sum(weight.numel() for weight in DeepSeekFlashMini(PRESETS[preset][0]).parameters())
-    assert size / 3 < start.training_bytes(PRESETS[preset][0], 1) < size
+        size = 12 * sum(weight.numel() for weight in DeepSeekFlashMini(shape).parameters())
+    assert size / 3 < start.training_bytes(shape, 1) < size
 
 
 def test_a_vocabulary_that_the_text_cannot_fill_still_works():
     fit("--vocab-size 10000000 --dim 512 --steps 1")
+
+
+def test_the_checkpoints_are_saved_before_the_plot_can_fail(monkeypatch):
+    monkeypatch.setattr(run, "plot_log", None)
+    with pytest.raises(TypeError):
+        fit()
+    assert Path("checkpoints/last.pt").exists()
 
 
 def test_a_diverged_run_claims_no_checkpoint():
@@ -383,8 +384,7 @@ def test_loading_keeps_no_checkpoint_open_or_mapped(small_checkpoint):
 @pytest.mark.parametrize(("has_nccl", "expected"), [(True, "nccl"), (False, "gloo")])
 def test_gpus_use_a_back_end_that_exists(has_nccl, expected, monkeypatch):
     chosen = []
-    for name, value in {"WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2", "LOCAL_RANK": "0"})
     monkeypatch.setattr(distributed, "pick_device", torch.device)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)

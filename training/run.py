@@ -109,15 +109,18 @@ class Run:
         self.bar.set_postfix_str(f"step {self.at.step}, loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
         self.bar.update(min(1.0, self.progress()) - self.bar.n)
 
-    def log(self, loss: float, report: Report, score: str) -> Report:
-        """Add the step's line to log.jsonl, and return it. An evaluation is also shown and plotted."""
+    def log(self, loss: float, report: Report) -> Report:
+        """Add the step's line to log.jsonl, and return it. An evaluation is also shown."""
         entry = {"step": self.at.step, "tokens": self.tokens, "seconds": round(self.at.seconds, 2), "loss": loss}
         append_line(self.out / "log.jsonl", entry | report)
         if report:
             figures = ", ".join(f"{name} {value:.3f}" for name, value in report.items() if isinstance(value, float))
             note(f"step {self.at.step}: {figures}" + (f"\n  {report['sample']!r}" if "sample" in report else ""))
-            plot_log(self.out / "log.jsonl", self.out / "loss.png.new", score)
         return entry | report
+
+    def plot(self, score: str) -> None:
+        plot_log(self.out / "log.jsonl", self.out / "loss.png.new", score)
+        put_in_place(self.out)
 
     def save(self, name: str, **extra: object) -> None:
         if isinstance(self.model, BlockNetwork):
