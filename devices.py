@@ -26,9 +26,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     if device.type == "mps":  # https://github.com/pytorch/pytorch/issues/195910
         cause = f"on MPS, attention in torch {torch.__version__} sees future tokens"
         require(torch.__version__ >= "2.13", f'{cause}; run pip install "torch>=2.13", or use --device cpu')
-    if (
-        device.type == "cuda"
-    ):  # cuDNN plans its attention anew for each length, and in decoding every step has a new one
+    if device.type == "cuda":  # cuDNN plans its attention anew for each length, and every decoding step has a new one
         torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
@@ -59,9 +57,8 @@ def require_compiler(flag: str, device: torch.device) -> None:
     if device.type == "mps":  # which compiles its own kernels
         return
     triton = device.type == "cpu" or importlib.util.find_spec("triton")
-    require(
-        triton, f"{flag} needs Triton on a GPU; run pip install triton (triton-windows on Windows), or leave it out"
-    )
+    remedy = "run pip install triton (triton-windows on Windows), or leave it out"
+    require(triton, f"{flag} needs Triton on a GPU; {remedy}")
     compiler = any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++", "cl")))
     require(compiler, f"{flag} needs a C++ compiler, and none was found; leave it out")
     spaced = " " in torch.__file__  # torch does not quote its own path for the linker

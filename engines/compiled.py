@@ -128,10 +128,11 @@ class Compiled(TorchEngine):
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         """A CUDA graph is recorded for fixed addresses, so a finished request's rows serve the next."""
         size = self.cache_size(capacity)
-        if not (spare := self.spare[size, mtp]):
-            spare.append(super().new_cache(size, mtp=mtp).rows)
-            self.made[size, mtp].append(spare[-1])
-        cache = Cache(spare.pop().zero_())  # a masked row still must not be NaN
+        with self.lock:
+            if not (spare := self.spare[size, mtp]):
+                spare.append(rows := super().new_cache(size, mtp=mtp).rows)
+                self.made[size, mtp].append(rows)
+            cache = Cache(spare.pop().zero_())  # a masked row still must not be NaN
         weakref.finalize(cache, spare.append, cache.rows)
         return cache
 

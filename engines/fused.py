@@ -85,7 +85,7 @@ class Fused(Engine):
 
     def warm_up(self) -> None:
         """Compile or load every kernel now."""
-        serve(0)
+        serve(0, 0)
         self.step([0], self.new_cache(1), 1)
 
     def prepare(self, capacity: int, speculative: bool) -> None:

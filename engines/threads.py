@@ -6,6 +6,7 @@ it stalls whenever another program has one of the cores; it also takes several t
 """
 
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -22,12 +23,11 @@ from numba.np.arrayobj import populate_array
 from engines.jit import entry_point, inlined, kernel, uncounted
 
 # The task's board, in 64-bit words. Words that different threads write lie on different cache lines.
-UNCLAIMED, FUNCTION, ARGUMENTS, PARTS, BACK, DONE, FAILED, OWNED, THREADS = 8, 9, 10, 11, 12, 24, 25, 40, 41
-BOARD = np.zeros(56, np.int64)
+UNCLAIMED, FUNCTION, ARGUMENTS, PARTS, BACK, DONE, FAILED, OWNED, THREADS, SHIFT = 8, 9, 10, 11, 12, 24, 25, 40, 41, 56
+BOARD = np.zeros(72, np.int64)
 binding.add_symbol("flashmini_board", BOARD.ctypes.data)  # cached code finds it by this name
 SPINS = 8000  # times that a waiting thread looks, before it offers its core to others
 IDLE_YIELDS = 1000  # a few milliseconds, after which an idle worker goes back to sleep
-MOST_TASKS = 2000  # a busy worker must be woken again after these, or a daemon thread could keep Python from ending
 
 INT64 = ir.IntType(64)
 PART_FUNCTION = ir.FunctionType(INT64, [INT64] * 3)  # (address of the arguments, part, parts) -> whether it failed
@@ -148,11 +148,10 @@ def share(function: int, arguments: int, parts: int) -> None:
 
 
 @entry_point
-def serve(most_yields: int) -> None:
-    words, tasks = board(), 0
-    while tasks < MOST_TASKS and wait_for(words, UNCLAIMED, 1, most_yields):
+def serve(shift: int, most_yields: int) -> None:
+    words = board()
+    while words[SHIFT] == shift and wait_for(words, UNCLAIMED, 1, most_yields):
         take_parts(words, False)
-        tasks += 1
 
 
 WORKERS = ThreadPoolExecutor(os.cpu_count(), "flashmini")
@@ -160,11 +159,17 @@ AWAKE: set[Future[None]] = set()
 
 
 def wake_workers() -> None:
-    """Before each step. Workers stay awake between steps that follow each other closely."""
+    """Before each step. Workers stay awake between steps that follow each other closely.
+
+    They are replaced once a second. Python waits for them at exit, and a daemon thread could keep them busy for ever.
+    """
+    if (shift := int(time.monotonic())) != BOARD.item(SHIFT):
+        BOARD[SHIFT] = shift
+        AWAKE.clear()
     if AWAKE and len(AWAKE) + 1 >= BOARD.item(THREADS):
         return
     BOARD[THREADS] = threads = torch.get_num_threads()  # which follows OMP_NUM_THREADS, and leaves hyperthreads out
     for _ in range(threads - 1 - len(AWAKE)):
         with suppress(RuntimeError):  # once the main thread has ended no worker can start, and the caller works alone
-            AWAKE.add(worker := WORKERS.submit(serve, IDLE_YIELDS))
+            AWAKE.add(worker := WORKERS.submit(serve, shift, IDLE_YIELDS))
             worker.add_done_callback(AWAKE.discard)

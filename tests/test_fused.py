@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -217,7 +217,8 @@ def test_a_step_does_not_wait_for_a_worker_that_never_gets_a_core(monkeypatch):
     generator = generator_for(random_model(PRESETS["mini"][0], n_layers=2), toy_tokenizer(*"abcdefg"), engine="fused")
     expected = complete(generator, [1, 2, 3], draft_length=3, max_new_tokens=30)["ids"]
     wait(list(threads.AWAKE))
-    monkeypatch.setattr(threads, "AWAKE", {"stuck", "stuck too"})
+    monkeypatch.setattr(threads, "AWAKE", set())
+    monkeypatch.setattr(threads.WORKERS, "submit", lambda *work: Future())
     assert complete(generator, [1, 2, 3], draft_length=3, max_new_tokens=30)["ids"] == expected
 
 
