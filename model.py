@@ -107,6 +107,16 @@ def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
     return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start and count > 1 else None
 
 
+def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
+    """softmax(scale q·k + mask) v, for each head. With no mask it is causal."""
+    count = queries.shape[2]
+    if mask is not None and count > 1 and count % 32 == 1:
+        keys = keys.contiguous()  # CUDA masks such a last query wrongly if heads share their keys (pytorch#191937)
+    return F.scaled_dot_product_attention(
+        queries, keys, values, mask, is_causal=count > 1 and mask is None, scale=scale
+    )
+
+
 # ---- Multi-head latent attention ---------------------------------------------------------------
 
 
@@ -176,9 +186,7 @@ class MLA(nn.Module):
         return einsum("bhsc,hvc->bhsv", mixed, u_v)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        """softmax(scale q·k + mask) v"""
-        whole_sequence = queries.shape[2] > 1 and mask is None
-        return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=whole_sequence, scale=self.scale)
+        return attention(queries, keys, values, mask, self.scale)
 
 
 # ---- Mixture of experts ------------------------------------------------------------------------

@@ -37,7 +37,7 @@ from export import export
 from generate import Generator
 from zoo.llama import Llama, LlamaConfig
 
-PARTS = [20, 1, 5, 1, 9]  # a prompt, and then plain steps and verify passes
+PARTS = [20, 1, 5, 1, 9, 65]  # a prompt, plain steps, verify passes, and the case that `model.attention` guards
 FLOAT32, SIXTEEN_BITS = 1e-3, 5e-2  # the errors allowed, as shares of the largest logit
 
 Verdict = tuple[bool, str]
@@ -63,7 +63,8 @@ class DeviceConfig(Settings):
 
 def logits_in_parts(engine: Engine, tokens: list[int], parts: list[int]) -> np.ndarray:
     cache = engine.new_cache(len(tokens))
-    return np.concatenate([engine.step(tokens[cache.length :][:size], cache, size).logits for size in parts])
+    pieces = (tokens[cache.length :][:size] for size in parts)
+    return np.concatenate([engine.step(piece, cache, len(piece)).logits for piece in pieces if piece])
 
 
 def tolerance(engine: Engine) -> float:
@@ -203,7 +204,7 @@ def main(argv: list[str] | None = None) -> None:
     cpu = Generator.load(cfg.ckpt, device="cpu", engine="torch")
     cpu.drafter(cfg.draft, 2)  # a wrong name is the user's mistake, and not the device's
     prompts = [cpu.tokenizer.encode(text, bos=True) for text in STORIES[: cfg.prompts]]
-    tokens = cpu.tokenizer.encode(" ".join(STORIES))[: sum(PARTS)]
+    tokens = cpu.tokenizer.encode(" ".join(STORIES))[: min(sum(PARTS), cpu.target.cfg.max_seq_len)]
     about = machine(device)
     print(f"{cfg.ckpt} on {device} ({about['device_name']}), torch {torch.__version__}, {about['platform']}\n")
 

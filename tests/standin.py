@@ -5,7 +5,8 @@
         generate.main(["--device", "cuda"])
 
 It refuses mixed devices, `.numpy()`, the CPU's random generators, float64 on MPS, and any transfer while a CUDA graph
-is captured. As CUDA it also applies CUDA's autocast, and replays graphs without running Python again.
+is captured. As CUDA it also applies CUDA's autocast, replays graphs without running Python again, and refuses one
+kind of attention that the real device gets silently wrong.
 
 The project sees `device.type == "cuda"` or `"mps"`, and so takes its real branches. Only `pick_device` is wrapped.
 To torch the device is a backend of its own, called "standin", so code must pass devices and not their names.
@@ -197,6 +198,13 @@ def check_devices(op, args, kwargs, tensors):
         raise RuntimeError(f"Expected a '{state.kind}' device type for generator but found 'cpu'")
 
 
+def check_attention(query, key, value, attn_mask=None, *_, **options):
+    """CUDA's memory-efficient kernel takes queries in blocks of 32 or 64, and has a shortcut for a block of one."""
+    shared = key.size(1) > 1 and key.stride(1) == value.stride(1) == 0
+    if state.kind == "cuda" and attn_mask is not None and shared and query.size(2) > 1 and query.size(2) % 32 == 1:
+        raise RuntimeError("CUDA would give the last query the first row of the mask (pytorch#191937)")
+
+
 def count_operator(op, args, kwargs):
     packet = op.overloadpacket
     if packet in WAITING:
@@ -208,6 +216,7 @@ def count_operator(op, args, kwargs):
             elif index.dtype == torch.bool:  # how many it picks decides a shape
                 transfer(count_read, 8)
     if packet is aten.scaled_dot_product_attention:
+        check_attention(*args, **kwargs)
         count_attention(*args, **kwargs)
     only_describes = op.is_view or torch.Tag.inplace_view in op.tags or "empty" in packet.__name__
     if not only_describes and packet not in (aten._unsafe_view, aten._local_scalar_dense):

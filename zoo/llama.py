@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import require
-from model import Cache, DeepSeekFlashMini, rope_frequencies, rope_table
+from model import Cache, DeepSeekFlashMini, attention, rope_frequencies, rope_table
 from zoo.options import require_supported, rope_options
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
@@ -188,7 +188,7 @@ class Llama:
         # would do the same, but with a mask it sends CUDA to its slowest kernel.
         groups = queries.unflatten(1, (self.cfg.n_kv_heads, -1)).flatten(0, 1)
         keys, values = rows.flatten(1, 2)[:, :, None].expand(-1, -1, groups.shape[1], -1, -1)
-        heads = F.scaled_dot_product_attention(groups, keys, values, mask, is_causal=x.shape[1] > 1 and mask is None)
+        heads = attention(groups, keys, values, mask)
         return project("o", heads.reshape_as(queries).transpose(1, 2).flatten(2), w)
 
 

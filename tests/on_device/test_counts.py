@@ -88,6 +88,16 @@ def test_only_a_verify_pass_has_a_mask(build, device):
     assert seen == [{(False, True)}, {(False, False)}, {(True, False)}]
 
 
+@pytest.mark.parametrize("build", [lambda: random_model(ODD), lambda: random_llama(8)], ids=["ours", "llama"])
+def test_a_pass_that_leaves_one_query_over_has_the_cpus_logits(build, device):
+    def logits(place):
+        engine = TorchEngine(build().to(place))
+        engine.step([1, 2], cache := engine.new_cache(35), 1)
+        return torch.tensor(engine.step([token % 7 for token in range(33)], cache, 1).logits)
+
+    torch.testing.assert_close(logits(device), logits("cpu"), atol=0.1, rtol=0)  # the Llama computes in 16 bits
+
+
 def operators_and_cost(model, device):
     engine = TorchEngine(model.to(device))
     engine.step([1], cache := engine.new_cache(4), 1)
