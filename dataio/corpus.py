@@ -77,7 +77,10 @@ class Reader:
             note(f'read {len(plain)} file(s) with no field "{cfg.text_field}" as plain text, such as {plain[0]}')
 
         # Such a folder may also hold binary tables of other things. They cannot be read as text, so they are left out.
-        has_text = any(file.suffix.lower() not in BINARY for file in company)
+        if cfg.text_field == DataConfig.text_field:
+            has_text = any(file.suffix.lower() not in BINARY and file not in plain for file in company)
+        else:  # a field that no data set has is a mistake
+            has_text = any(map(self.has_records, sorted(self.data_sets)))
         tables = [file for file in sorted(self.data_sets) if has_text and file.suffix.lower() in BINARY]
         self.left_out = [file for file in tables if os.path.abspath(file) not in named and not self.has_records(file)]
         if self.left_out:

@@ -103,7 +103,7 @@ class Split:
         self.n_conversations = sum(chats)
         counts = f"{len(sizes) - self.n_conversations:,} document(s) and {self.n_conversations:,} conversation(s)"
         skipped = "".join(f"; skipped {count:,} {what}" for what, count in self.reader.skipped.items() if count)
-        note(f"read {len(self.files):,} file(s): {counts}{skipped}")
+        note(f"read {len(self.files) - len(self.reader.left_out):,} file(s): {counts}{skipped}")
 
         _, firsts, kinds = np.unique(np.array(digests), return_index=True, return_inverse=True)
         original = firsts[kinds]  # each document's first copy
