@@ -7,13 +7,15 @@ import os
 import signal
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any, NoReturn, TypeVar
 
 from config import Settings, UserError, flag
-from settings import is_out_of_memory
+from settings import is_out_of_memory, printable
 
 S = TypeVar("S", bound=Settings)
 SCRIPTS = ("generate", "train", "distill", "evaluate", "export")
@@ -117,23 +119,35 @@ if IS_OURS and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, leave_at_once)
 
 
+@contextmanager
+def signals_as_exceptions() -> Iterator[None]:
+    """So that each `finally` runs, and tidies up. Only the main thread can handle signals."""
+    on_sigint, on_lost = signal.getsignal(signal.SIGINT), sys.unraisablehook
+    on_sigterm = signal.signal(signal.SIGTERM, terminate)
+    try:
+        signal.signal(signal.SIGINT, signal.default_int_handler if on_sigint is leave_at_once else on_sigint)
+        sys.unraisablehook = signal_again
+        yield
+    finally:
+        signal.signal(signal.SIGINT, on_sigint)
+        signal.signal(signal.SIGTERM, on_sigterm)
+        sys.unraisablehook = on_lost
+
+
 def run(main: Callable[[], None]) -> None:
     """Run a script, so that what is not a bug ends in one line and no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows cannot hold Chinese by default
             stream.reconfigure(encoding="utf-8", errors="replace")
-    on_sigint, on_lost = signal.getsignal(signal.SIGINT), sys.unraisablehook
-    on_sigterm = signal.signal(signal.SIGTERM, terminate)  # by default no `finally` would run, to tidy up
     try:
-        signal.signal(signal.SIGINT, signal.default_int_handler if on_sigint is leave_at_once else on_sigint)
-        sys.unraisablehook = signal_again
-        main()
-        sys.stdout.flush()
+        with signals_as_exceptions() if current_thread() is main_thread() else nullcontext():
+            main()
+            sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-        sys.exit("error: " + " ".join(cause.splitlines()))
+        sys.exit("error: " + printable(" ".join(cause.splitlines())))
     except (Exception, KeyboardInterrupt, Terminated) as error:
         if number := signal_behind(error):
             print("\ninterrupted" if number == signal.SIGINT else "\nterminated", file=sys.stderr)
@@ -141,7 +155,3 @@ def run(main: Callable[[], None]) -> None:
         if is_out_of_memory(error):
             sys.exit("error: out of memory; use a smaller model, batch or --max-new-tokens")
         raise
-    finally:
-        signal.signal(signal.SIGINT, on_sigint)
-        signal.signal(signal.SIGTERM, on_sigterm)
-        sys.unraisablehook = on_lost

@@ -20,7 +20,7 @@ from settings import UserError as UserError
 class ModelConfig(Settings):
     """The model's shape. DeepSeek-V3's own values are in brackets."""
 
-    vocab_size: int = option(4096, "tokens in the vocabulary [129,280]", min=2)
+    vocab_size: int = option(4096, "tokens in the vocabulary [129,280]", min=2, max=10**8)
     max_seq_len: int = option(256, "context length, and the training window", min=4)
     dim: int = option(128, "width of the residual stream [7,168]", min=1)
     n_layers: int = option(3, "layers in the trunk [61]", min=1)
@@ -150,7 +150,7 @@ class PromptConfig(Settings):
     )
     prompt_file: str | None = option(None, "read the prompt from this file; - is standard input")
     chat: bool = option(False, "send the prompt as a user's message; on a terminal with no prompt, open a chat")
-    num_samples: int = option(1, "completions to generate", min=1, max=10**7)
+    num_samples: int = option(1, "completions to generate", min=1)
     json: bool = option(False, "print one JSON line for each sample, in place of the text")
     trace: bool = option(False, "speculate, and show each round's drafts and verdicts")
     compare: bool = option(False, "decode plainly and speculatively, and compare the text and the speed")

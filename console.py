@@ -11,13 +11,9 @@ from typing import Any
 from tqdm import tqdm
 
 from config import UserError
+from settings import printable as printable
 
 quiet = False  # set on all but one process of a distributed run
-
-
-def printable(name: str) -> str:
-    """A file's name may hold terminal commands, or bytes that are no text."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def quoted(word: str) -> str:

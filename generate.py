@@ -24,7 +24,7 @@ A step returns hidden states [1, s, d] and `n_logits` rows of logits. `top` lets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice, product
+from itertools import islice
 from typing import Any
 
 import cli
@@ -330,7 +330,8 @@ def main(argv: list[str] | None = None) -> None:
         note(about)
         return converse(chat, partial(output, ask, ""))
 
-    for i, (prompt, sample) in enumerate(product(prompts or [generator.checkpoint["prompt"]], range(ask.num_samples))):
+    jobs = ((text, sample) for text in prompts or [generator.checkpoint["prompt"]] for sample in range(ask.num_samples))
+    for i, (prompt, sample) in enumerate(jobs):
         messages = [*opening(ask.system), {"role": "user", "content": prompt}]
         request, shown = (messages, "") if ask.chat else (prompt, prompt)
         completion = generator.stream(request, sample, template_options=template_options, **options, **asdict(spec))

@@ -1,5 +1,6 @@
 """What the settings in config.py are built from: fields with help and limits, and the error for a bad value."""
 
+import inspect
 import math
 import re
 from dataclasses import dataclass, field, fields
@@ -21,6 +22,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(from_torch) or isinstance(error, MemoryError)
 
 
+def printable(name: str) -> str:
+    """A file's name may hold terminal commands, or bytes that are no text."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -39,8 +45,12 @@ class Settings:
     """Holds each field to the limits that `option` gave it."""
 
     def __new__(cls, *_: Any, **values: Any) -> Any:
-        unknown = sorted(values.keys() - {spec.name for spec in fields(cls)})
-        require(not unknown, f"unknown settings: {', '.join(unknown)}; config.py lists those that there are")
+        parameters = inspect.signature(cls.__init__).parameters  # a subclass may take more than its fields
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        unknown = sorted(values.keys() - parameters.keys())
+        require(
+            takes_any or not unknown, f"unknown settings: {', '.join(unknown)}; config.py lists those that there are"
+        )
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

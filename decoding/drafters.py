@@ -45,9 +45,8 @@ class ModelDrafter(Drafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
     MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which another does not pay
-    RIVALS = (
-        64  # a draft's confidence is its softmax among this many of the best tokens, which hold nearly all the mass
-    )
+    # A draft's confidence is its softmax among this many of the best tokens, which hold nearly all the mass.
+    RIVALS = 64
 
     def __init__(self, model: Model, capacity: int) -> None:
         self.model, self.context = as_engine(model), min(capacity, model.cfg.max_seq_len)

@@ -70,7 +70,9 @@ class Launcher:
 
     def start_target(self, model: LanguageModel, job: Job | None = None) -> Engine:
         if job and not self.insisting:
-            seconds = job.requests * min(job.tokens, model.cfg.max_seq_len) * TorchEngine(model).cost(1) / 1e6
+            seconds = (
+                min(job.requests, 10**6) * min(job.tokens, model.cfg.max_seq_len) * TorchEngine(model).cost(1) / 1e6
+            )
             self.may_compile = seconds > COMPILE_SECONDS
         engine = self.start(model, int8=bool(self.quantize))
         self.name = engine.name

@@ -295,7 +295,9 @@ def test_an_absurd_size_is_refused_before_any_work(flag, monkeypatch):
     monkeypatch.setattr(start, "memory_bytes", lambda: 32e9)
     monkeypatch.setattr(tokens, "prepare", None)
     for size in (10**6 if flag == "n-layers" else 10**9, 10**400):
-        with pytest.raises(UserError, match="GB of memory|above --n-mtp"):
+        with pytest.raises(
+            UserError, match="--vocab-size is" if flag == "vocab-size" else "GB of memory|above --n-mtp"
+        ):
             train.main(["--device", "cpu", f"--{flag}", str(size)])
     assert not Path("checkpoints").exists()
 
@@ -343,9 +345,24 @@ def test_a_table_of_other_things_does_not_stop_a_folder_from_training(capsys):
     shutil.copy("stories.txt", "mine")
     Path("mine/cut.parquet").write_bytes(b"PAR1\0")
     among, alone = (tokens.prepare(DataConfig((x,)), Path(f"{x}-out"), 300) for x in ("mine", "stories.txt"))
-    assert among.train.tolist() == alone.train.tolist() and "skipped 2 data set(s)" in capsys.readouterr().err
+    assert among.train.tolist() == alone.train.tolist()
+    said = capsys.readouterr().err
+    assert "skipped 2 data set(s)" in said and said.count("read 1 file(s)") == 2
     with pytest.raises(UserError, match="--text-field"):
         tokens.prepare(DataConfig(("mine/prices.parquet", "stories.txt")), Path("out"), 300)
+
+
+@pytest.mark.parametrize(
+    ("beside", "field"), [("dataset_infos.json", "text"), ("CHANGELOG.md", "contnet")], ids=["metadata", "misspelt"]
+)
+def test_a_downloaded_data_set_is_never_passed_over_for_the_files_beside_it(beside, field):
+    parquet, arrow = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pyarrow")
+    Path("set").mkdir()
+    parquet.write_table(arrow.table({"content": ["A story."]}), "set/train.parquet")
+    shutil.copy("stories.txt", "set/README.md")
+    Path("set", beside).write_text('{"version": 1}')
+    with pytest.raises(UserError, match="its fields: content"):
+        tokens.prepare(DataConfig(("set",), text_field=field), Path("out"), 300)
 
 
 # ---- Windows, by simulation ----

@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cli
@@ -87,6 +89,35 @@ def test_a_misspelt_keyword_is_named(generator):
             call(temprature=0.5)
 
 
+def test_a_subclass_of_settings_may_take_keywords_of_its_own():
+    class Greedy(SampleConfig):
+        def __init__(self, length=5):
+            super().__init__(max_new_tokens=length, temperature=0)
+
+    class Cool(SampleConfig):
+        def __init__(self, **options):
+            super().__init__(temperature=options.pop("heat") / 2, **options)
+
+    assert Greedy(length=9).max_new_tokens == 9 and Cool(heat=1).temperature == 0.5
+
+
+def test_a_script_can_run_in_a_thread():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(SystemExit, match="^error: --top-k is -1"):
+        pool.submit(cli.run, lambda: SampleConfig(top_k=-1)).result()
+
+
+def test_an_error_line_holds_no_terminal_commands():
+    with pytest.raises(SystemExit) as ended:
+        cli.run(lambda: generate.main(["--prompt-file", "雨\x1b[2J.txt"]))
+    assert r"雨\x1b[2J.txt" in str(ended.value) and "\x1b" not in str(ended.value)
+
+
+def test_endless_samples_begin_at_once(small_checkpoint, monkeypatch):
+    monkeypatch.setattr(generate, "output", lambda *_: sys.exit("the first sample"))
+    with pytest.raises(SystemExit, match="the first sample"):
+        generate.main(["--ckpt", small_checkpoint, "--engine", "torch", "--num-samples", str(10**400)])
+
+
 def test_settings_can_still_be_copied():
     cfg = SampleConfig(7, stop="x")
     assert pickle.loads(pickle.dumps(cfg)) == copy.deepcopy(cfg) == cfg
@@ -124,9 +155,7 @@ def test_none_means_no_draft_length_and_no_stop():
     assert SpecConfig(draft_length=None) == SpecConfig() and SampleConfig(stop=None) == SampleConfig()
 
 
-@pytest.mark.parametrize(
-    "flags", ["--draft-length None", "--draft-length True", "--draft-length 2.0", f"--num-samples {10**30}"]
-)
+@pytest.mark.parametrize("flags", ["--draft-length None", "--draft-length True", "--draft-length 2.0"])
 def test_an_absurd_flag_is_refused_in_one_line_before_the_model_is_looked_for(flags):
     with pytest.raises(SystemExit, match=f"^error: {flags.split()[0]} is .* but must be .*$"):
         cli.run(lambda: generate.main(["--ckpt", "missing.pt", *flags.split()]))

@@ -50,8 +50,8 @@ def training_bytes(cfg: ModelConfig, batch_size: int) -> int:
     attention = cfg.active_weights_per_layer - 3 * cfg.dim * cfg.expert_dim * used
     weights = layers * attention + 3 * cfg.dim * (dense + experts * (cfg.n_experts + cfg.n_shared))
     kept = layers * (4 * cfg.dim + cfg.n_heads * (cfg.nope_dim + cfg.v_dim)) + 3 * (dense + experts * used)
-    # A short text fills only part of the vocabulary, so only the tokenizer's tables are sure to be that long.
-    return max(12 * weights, 2 * kept * batch_size * cfg.max_seq_len, 64 * cfg.vocab_size)
+    # The embeddings are left out, as a short text fills only part of the vocabulary.
+    return max(12 * weights, 2 * kept * batch_size * cfg.max_seq_len)
 
 
 class Start:
