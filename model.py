@@ -110,11 +110,10 @@ def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
     """softmax(scale q·k + mask) v, for each head. With no mask it is causal."""
     count = queries.shape[2]
-    if mask is not None and count > 1 and count % 32 == 1:
-        keys = keys.contiguous()  # CUDA masks such a last query wrongly if heads share their keys (pytorch#191937)
-    return F.scaled_dot_product_attention(
-        queries, keys, values, mask, is_causal=count > 1 and mask is None, scale=scale
-    )
+    if mask is not None and count > 1 and count % 32 == 1:  # https://github.com/pytorch/pytorch/issues/191937
+        keys = keys.contiguous()  # or CUDA would mask the last query wrongly, where heads share a view of their keys
+    is_causal = count > 1 and mask is None
+    return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=is_causal, scale=scale)
 
 
 # ---- Multi-head latent attention ---------------------------------------------------------------

@@ -202,7 +202,7 @@ def check_attention(query, key, value, attn_mask=None, *_, **options):
     """CUDA's memory-efficient kernel takes queries in blocks of 32 or 64, and has a shortcut for a block of one."""
     shared = key.size(1) > 1 and key.stride(1) == value.stride(1) == 0
     if state.kind == "cuda" and attn_mask is not None and shared and query.size(2) > 1 and query.size(2) % 32 == 1:
-        raise RuntimeError("CUDA would give the last query the first row of the mask (pytorch#191937)")
+        raise RuntimeError("CUDA would give the last query the first row of the mask")
 
 
 def count_operator(op, args, kwargs):
