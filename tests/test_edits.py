@@ -120,7 +120,7 @@ QUIET_EDITS = {
     "activation": ("F.silu(", "F.gelu("),
     "softmax router": (".float()).sigmoid()", ".float()).softmax(-1)"),
     "group score": ("groups.topk(2).values.sum(-1)", "groups.amax(-1)"),
-    "attention scale": ("scale=self.scale)", "scale=1.05 * self.scale)"),
+    "attention scale": ("mask, self.scale)", "mask, 1.05 * self.scale)"),
     "naive path alone": ("keys, values, mask)\n\n    def absorbed", "keys, values.tanh(), mask)\n\n    def absorbed"),
     "window": edits_of("a sliding window")[0],
     "logit cap": ("self.head(hidden[:, skipped:])", "self.head(hidden[:, skipped:]).tanh()"),
