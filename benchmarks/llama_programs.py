@@ -4,6 +4,8 @@ import re
 import subprocess
 from pathlib import Path
 
+import gguf
+
 from benchmarks.timing import Lap
 from config import SampleConfig, require
 
@@ -23,9 +25,12 @@ class LlamaCpp:
         return result.stdout + result.stderr
 
     def quantized(self, source: Path, kind: str) -> Path:
+        """Quantised types store a row in blocks of 32 numbers. A matrix whose rows do not divide so is kept in F16."""
         out = source.with_stem(f"{source.stem.rpartition('-')[0]}-{kind}")
         if not out.exists():
-            self.run("llama-quantize", source, out, kind)
+            uneven = [t.name for t in gguf.GGUFReader(source).tensors if len(t.shape) > 1 and t.shape[0] % 32]
+            flags = [word for name in uneven for word in ("--tensor-type", f"{name}=f16")]
+            self.run("llama-quantize", *flags, source, out, kind)
         return out
 
     def decode(
