@@ -21,7 +21,9 @@ NAMES = {
 
 def can_write(model: Llama, tokenizer: Tokenizer) -> bool:
     cfg = model.cfg
-    return tokenizer.byte_level and not (cfg.biased or cfg.qk_norm) and cfg.rope["rope_type"] == "default"
+    known_rope = cfg.unrotated in ((), tuple(range(3, cfg.n_layers, 4)))  # llama.cpp's SmolLM3 skips each fourth layer
+    plain_rope = known_rope and cfg.rope["rope_type"] == "default"
+    return tokenizer.byte_level and not (cfg.biased or cfg.qk_norm) and plain_rope
 
 
 def interleaved(weight: Tensor, head_dim: int) -> Tensor:
@@ -30,8 +32,9 @@ def interleaved(weight: Tensor, head_dim: int) -> Tensor:
 
 
 def write_f16(model: Llama, tokenizer: Tokenizer, out: Path) -> Path:
-    require(can_write(model, tokenizer), "only plain Llama models with a byte-level tokenizer, such as SmolLM2")
+    require(can_write(model, tokenizer), "only plain Llama models with a byte-level tokenizer, such as SmolLM2 or 3")
     cfg, merges = model.cfg, json.loads(tokenizer.to_json())["model"]["merges"]
+    architecture, pre_tokenizer = ("smollm3", "smaug-bpe") if cfg.unrotated else ("llama", "smollm")
     settings = {
         "context_length": cfg.max_seq_len,
         "embedding_length": cfg.dim,
@@ -45,7 +48,7 @@ def write_f16(model: Llama, tokenizer: Tokenizer, out: Path) -> Path:
         "rope_dimension_count": cfg.head_dim,
         "rope_freq_base": cfg.rope["rope_theta"],
         "tokenizer_model": "gpt2",
-        "tokenizer_pre": "smollm",
+        "tokenizer_pre": pre_tokenizer,
         "token_list": [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in range(cfg.vocab_size)],
         "token_types": [
             gguf.TokenType.CONTROL if i in tokenizer.added else gguf.TokenType.NORMAL for i in range(cfg.vocab_size)
@@ -64,7 +67,7 @@ def write_f16(model: Llama, tokenizer: Tokenizer, out: Path) -> Path:
                 interleaved(weight, cfg.head_dim) if theirs in ("attn_q", "attn_k") else weight
             )
 
-    writer = gguf.GGUFWriter(out, "llama")
+    writer = gguf.GGUFWriter(out, architecture)
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     for name, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""What a forward step costs at 1 to 16 tokens, beside the machine's limits and the cost model.
+"""What a forward step costs at 1 to 32 tokens, beside the machine's limits and the cost model.
 
 python -m benchmarks.steps --engine fused
 python -m benchmarks.steps --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct
@@ -45,7 +45,7 @@ def report(generator: Generator, width: int | None = None) -> None:
         probabilities(model.mtp_step(hidden[-1:], tokens[:1], mtp_cache, 0, history.top).logits[0], history)
 
     jobs: dict[str, tuple[Callable[[], None], float]] = {
-        f"{count} tokens": (partial(trunk, count), model.cost(count)) for count in (1, 2, 3, 4, 5, 6, 8, 16)
+        f"{count} tokens": (partial(trunk, count), model.cost(count)) for count in (1, 2, 3, 4, 5, 6, 8, 16, 32)
     }
     if cfg.n_mtp:
         mtp_cache = model.new_cache(512, mtp=True)

@@ -27,6 +27,7 @@ from zoo.llama import Llama
 Projection = namedtuple("Projection", "weight bias norm")  # the last two are empty where a model has none
 Layer = namedtuple("Layer", "attn_norm q k v o mlp_norm gate up down")
 CHUNK = 240  # tokens of a prompt read at a time, which bounds the memory for activations
+NO_ROPE = np.empty((0, 0, 2), f32)  # a table with no pairs to rotate
 
 
 @kernel
@@ -119,7 +120,8 @@ class FusedLlama(Fused):
             start = cache.claim(len(chunk))
             for done, (w, rows) in enumerate(zip(self.layers, layer_rows, strict=True), start=1):
                 wake_workers()
-                layer_step(chunk, w, self.cfg.norm_eps, rope[start:], rows, start)
+                rotations = NO_ROPE if done - 1 in self.cfg.unrotated else rope[start:]
+                layer_step(chunk, w, self.cfg.norm_eps, rotations, rows, start)
                 if done in tapped:
                     tapped[done][first : first + CHUNK] = chunk
         final_norm(x, self.norm, self.cfg.norm_eps)

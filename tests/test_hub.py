@@ -41,6 +41,7 @@ VARIANTS = {
     "biased": ("Llama", torch.float32, {"attention_bias": True, "rms_norm_eps": 1e-2}),
     "qwen2": ("Qwen2", torch.bfloat16, {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("Qwen3", torch.bfloat16, {"num_key_value_heads": 2, "head_dim": 40}),
+    "smollm3": ("SmolLM3", torch.bfloat16, {"num_key_value_heads": 2, "no_rope_layers": [0, 1], "pad_token_id": 0}),
 }
 TEMPLATE = "{% for m in messages %}\n{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
 TEMPLATE += "{% if add_generation_prompt %}bot:{% endif %}"
@@ -107,6 +108,16 @@ def test_the_older_spelling_of_rope_scaling():
         rope_scaling={k: v for k, v in LLAMA3_ROPE.items() if k != "rope_theta"},
     )
     assert hub.load("model")[0].cfg == expected
+
+
+def test_smollm3_may_give_only_the_interval_of_its_unrotated_layers():
+    theirs = saved("smollm3", num_hidden_layers=5, no_rope_layers=None, no_rope_layer_interval=2)
+    edit("config.json", no_rope_layers=None)
+    assert hub.load("model")[0].cfg.unrotated == (1, 3)
+    assert_logits_equal(theirs)
+    edit("config.json", no_rope_layers=[1])
+    with pytest.raises(UserError, match="an entry for each layer"):
+        hub.load("model")
 
 
 def test_chat_end_tokens_and_drafting(device):

@@ -1,4 +1,4 @@
-"""The Llama family for inference: Llama 2 and 3, TinyLlama, SmolLM2, Qwen2.5 and Qwen3.
+"""The Llama family for inference: Llama 2 and 3, TinyLlama, SmolLM2 and 3, Qwen2.5 and Qwen3.
 
 Set beside model.py, it has ordinary attention with a key and a value cached for each group of
 heads, one dense MLP in each layer, and no MTP head. Weights keep their Hugging Face names.
@@ -18,8 +18,8 @@ from config import require
 from model import Cache, DeepSeekFlashMini, attention, rope_frequencies, rope_table
 from zoo.options import require_supported, rope_options
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3")
-Layer = dict[str, Any]  # one layer's weights, by name
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "smollm3")
+Layer = dict[str, Any]  # one layer's weights by name, and under "rotates" whether it uses RoPE
 GROWING_ROPE = Lock()  # or one thread's short table could replace the longer one that another is reading
 
 
@@ -39,6 +39,7 @@ class LlamaConfig:
     qk_norm: bool
     tied: bool
     n_mtp: int = 0
+    unrotated: tuple[int, ...] = ()  # the layers with no RoPE, which know positions only from the causal mask
 
     @classmethod
     def from_hf(cls, hf: dict[str, Any]) -> "LlamaConfig":
@@ -58,7 +59,8 @@ class LlamaConfig:
             rope=rope_options(hf, supported=("default", "llama3")),
             biased="qkv" if kind == "qwen2" else "qkvo" if hf.get("attention_bias") else "",
             qk_norm=kind == "qwen3",
-            tied=hf.get("tie_word_embeddings", False),
+            tied=hf.get("tie_word_embeddings", kind == "smollm3"),
+            unrotated=unrotated_layers(hf) if kind == "smollm3" else (),
         )
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -96,6 +98,16 @@ class LlamaConfig:
         return base * kept + base / rope["factor"] * (1 - kept)
 
 
+def unrotated_layers(hf: dict[str, Any]) -> tuple[int, ...]:
+    """Despite its name, SmolLM3's `no_rope_layers` holds a 1 for each layer that does use RoPE."""
+    layers = range(hf["num_hidden_layers"])
+    rotates = hf.get("no_rope_layers")
+    if rotates is None:
+        rotates = [(i + 1) % hf.get("no_rope_layer_interval", 4) for i in layers]
+    require(len(rotates) >= len(layers), "no_rope_layers must have an entry for each layer")
+    return tuple(i for i in layers if not rotates[i])
+
+
 def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) -> Tensor:
     """A GPU multiplies in the weight's type. A CPU widens it, a slice at a time so that no whole copy ever exists."""
     if isinstance(weight, nn.Module):  # a matrix with an adapter; see lora_inject.py
@@ -127,9 +139,10 @@ class Llama:
         self.cfg, self.weights, self.read = cfg, weights, read
         self.embed, self.final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
         self.head = weights.get("lm_head.weight", self.embed)
-        self.layers = [
-            {name: weights[f"model.layers.{i}.{name}"] for name in cfg.layer_shapes()} for i in range(cfg.n_layers)
-        ]
+        self.layers: list[Layer] = []
+        for i in range(cfg.n_layers):
+            named = {name: weights[f"model.layers.{i}.{name}"] for name in cfg.layer_shapes()}
+            self.layers.append({**named, "rotates": i not in cfg.unrotated})
         self.dtype = torch.float32 if self.embed.device.type == "cpu" else self.embed.dtype  # of the arithmetic
         self.rope = torch.empty(0)
 
@@ -178,12 +191,17 @@ class Llama:
         heads = project(name, x, w).unflatten(-1, (-1, self.cfg.head_dim)).transpose(1, 2)
         return self.norm(heads, w[f"self_attn.{name}_norm.weight"]) if self.cfg.qk_norm and name != "v" else heads
 
+    def positioned(self, name: str, x: Tensor, w: Layer, rope: Tensor) -> Tensor:
+        """The queries or keys, rotated if this layer uses RoPE."""
+        heads = self.heads(name, x, w)
+        return rotate_halves(heads, rope) if w["rotates"] else heads
+
     def cache_rows(self, x: Tensor, w: Layer, rope: Tensor) -> Tensor:
-        return torch.stack([rotate_halves(self.heads("k", x, w), rope), self.heads("v", x, w)])
+        return torch.stack([self.positioned("k", x, w, rope), self.heads("v", x, w)])
 
     def attention(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
         rows[..., -x.shape[1] :, :] = self.cache_rows(x, w, rope)
-        queries = rotate_halves(self.heads("q", x, w), rope)
+        queries = self.positioned("q", x, w, rope)
         # Each group of heads attends as a sequence of its own, to a view of its one key and value. Torch's `enable_gqa`
         # would do the same, but with a mask it sends CUDA to its slowest kernel.
         groups = queries.unflatten(1, (self.cfg.n_kv_heads, -1)).flatten(0, 1)
