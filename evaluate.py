@@ -25,6 +25,7 @@ from dataio.loading import default_model, is_block_drafter, is_hugging_face
 from dataio.prompts import parse_template_options, tokenise_prompt
 from dataio.saving import locked
 from decoding.interfaces import UserDrafter
+from decoding.thinking import starts_in_thought
 from engines import Job
 from evaluation import conditions, report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for, spread
@@ -44,7 +45,8 @@ def timed_turn(generator: Generator, ids: list[int], index: int, options: dict[s
     return {
         "drafter": options.get("draft"),
         "block_size": block_size(options.get("draft_length")),
-        **{key: meta[key] for key in ("text", "ids", "finish_reason", "seconds")},
+        **{key: meta[key] for key in ("text", "ids", "finish_reason", "seconds", "warning") if key in meta},
+        "starts_in_thought": starts_in_thought(ids, completion.cfg, generator.tokenizer),
         **watch.seconds,
         "drafted": [drafted for _, drafted, _ in completion.rounds],
         "accepted": [accepted for _, _, accepted in completion.rounds],

@@ -39,7 +39,7 @@ from dataio.tokenizer import Tokenizer
 from decoding.chat import Chat, converse
 from decoding.compare import compare
 from decoding.completion import Completion
-from decoding.display import Trace, output, show, summary
+from decoding.display import Trace, note_draft_hint, output, show, summary
 from decoding.drafter_script import drafter_class
 from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter, drafter_for
 from decoding.engine import Engine, LanguageModel, Shape, States, as_engine
@@ -50,6 +50,7 @@ from decoding.probabilities import TargetDistributions, probabilities
 from decoding.randomness import Randomness, SharedNoise
 from decoding.rules import block_rule, match_rule, residual, topp_rule
 from decoding.stand_ins import PrefixCache, Scorer
+from decoding.text_drafter import TextDrafter
 from devices import pick_device
 from engines import Job, Launcher, decoding_device
 from zoo.blocks import BlockNetwork
@@ -142,7 +143,7 @@ class MTPDrafter(Drafter):
 
 def adapted(drafter: Drafter) -> Drafter:
     """A user's own drafter is wrapped, so that it gets tensors on every engine and needs only two methods."""
-    built_in = type(drafter) in (MTPDrafter, NgramDrafter, ModelDrafter, BlockDrafter, UserDrafter)
+    built_in = type(drafter) in (MTPDrafter, NgramDrafter, ModelDrafter, TextDrafter, BlockDrafter, UserDrafter)
     return drafter if built_in else UserDrafter(drafter)
 
 
@@ -246,6 +247,8 @@ class Generator:
             return classes[name](target, capacity)
         if name not in self.draft_models:
             self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target)
+        if other := self.launcher.other_tokenizers.get(name):
+            return TextDrafter(self.draft_models[name], other, self.tokenizer)
         return drafter_for(self.draft_models[name], target, capacity)
 
     def stream(
@@ -328,6 +331,7 @@ def main(argv: list[str] | None = None) -> None:
     if opens_chat(ask):
         chat = generator.chat(ask.system, template_options, **options, **asdict(spec))
         note(about)
+        note_draft_hint(spec, generator.target)
         return converse(chat, partial(output, ask, ""))
 
     jobs = ((text, sample) for text in prompts or [generator.checkpoint["prompt"]] for sample in range(ask.num_samples))
@@ -338,6 +342,7 @@ def main(argv: list[str] | None = None) -> None:
         if i == 0:
             note(about)
             note_hints(ask, generator.tokenizer)
+            note_draft_hint(spec, generator.target)
         if ask.compare:
             plain = partial(generator.stream, completion.prompt_ids, sample, **options)
             compare(plain, partial(plain, **asdict(spec)), shown, ask.json)

@@ -52,6 +52,13 @@ def compiled(source: str) -> tuple[Template, set[str]]:
     return sandbox.from_string(source, helpers), meta.find_undeclared_variables(sandbox.parse(source))
 
 
+def options_read(source: str) -> set[str]:
+    try:
+        return compiled(source)[1] | {"add_generation_prompt"}
+    except Exception:  # `render` will name the fault
+        return set()
+
+
 def render(source: str, messages: Messages, special_tokens: dict[str, str], **options: object) -> str:
     """By default the text ends with the opening of the assistant's turn."""
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}

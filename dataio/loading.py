@@ -70,25 +70,29 @@ def read_drafter(path: str, target: LanguageModel | None) -> checkpoint.Checkpoi
     return hub.load_drafter(path, target) if target and is_hugging_face(path) else checkpoint.read_any(path)
 
 
-def open_draft_model(
-    name: str, target_tokenizer: Tokenizer, target: LanguageModel | None = None
-) -> LanguageModel | BlockNetwork:
-    """A smaller model, or a block drafter's network on top of `target`."""
-    mismatch = f"--draft {name} has another vocabulary than the model; use one with the same tokenizer"
+def read_draft_model(name: str, target: LanguageModel | None) -> tuple[LanguageModel | BlockNetwork, Tokenizer | None]:
+    """A smaller model and its tokenizer, or a block drafter's network on top of `target`, which has none of its own."""
     no_baseline = f"--draft {name}: only a block drafter has that baseline"
     path, baseline = drafter_file.split_name(name)
     if is_hugging_face(path) and not hub.is_drafter(path):
         require(not baseline, no_baseline)
-        require(open_tokenizer(name).same_vocabulary(target_tokenizer), mismatch)  # before any weights are fetched
-        return open_model(name)[0]
+        return open_model(name)[:2]
     known = path == "bundled" or Path(path).expanduser().exists() or is_hugging_face(path)
     require(known, f"--draft {name} is not mtp, ngram, dflash, an existing file or a Hugging Face id")
     contents = read_drafter(path, target)
     if "drafter" in contents:
         if target is None:
             raise UserError(f"the block drafter {name} needs the model that it drafts for; pass that as the target")
-        return drafter_file.unpack(contents, name, target, baseline).for_decoding()
+        return drafter_file.unpack(contents, name, target, baseline).for_decoding(), None
     require(not baseline, no_baseline)
-    model, tokenizer = checkpoint.unpack(contents, name)
-    require(tokenizer.same_vocabulary(target_tokenizer), mismatch)
+    return checkpoint.unpack(contents, name)
+
+
+def open_draft_model(
+    name: str, target_tokenizer: Tokenizer, target: LanguageModel | None = None
+) -> LanguageModel | BlockNetwork:
+    """The model alone, for a caller that will give it the target's own tokens."""
+    model, tokenizer = read_draft_model(name, target)
+    same = tokenizer is None or tokenizer.same_vocabulary(target_tokenizer)
+    require(same, f"{name} has another vocabulary than the model, so it can draft only through a TextDrafter")
     return model

@@ -8,17 +8,27 @@ import reprlib
 import stat
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from config import EvalConfig, PromptConfig, UserError, require
 from console import note
 from dataio.bpe import Tokenizer
+from dataio.chat_template import Messages, options_read, render
 from dataio.files import encoding_of, open_text
 
 MAX_PROMPT = 2_000_000  # characters
 MAX_TOKENISED = 2_000_000  # bytes of one text or message
+END_OF_MESSAGE = "\U0010fffd"  # a private-use character, to find where a template puts the end of a message
 RESERVED = ("self", "source", "messages", "special_tokens")  # the arguments that a template is rendered with
+
+
+class ChatPrompt(list[int]):
+    """The tokens of a conversation, together with the messages and template options that they were made from."""
+
+    messages: Messages
+    options: dict[str, object]
 
 
 def given_prompts(ask: PromptConfig) -> list[str]:
@@ -104,13 +114,39 @@ def tokenise_prompt(
     """From text, chat messages or token ids."""
     if isinstance(prompt, list | tuple) and prompt and all(isinstance(message, dict) for message in prompt):
         messages = [{k: bounded(v) if isinstance(v, str) else v for k, v in message.items()} for message in prompt]
-        ids = tokenizer.encode_chat(messages, **template_options or {})
+        chat = ChatPrompt(tokenizer.encode_chat(messages, **template_options or {}))
+        chat.messages, chat.options = messages, dict(template_options or {})
+        ids: list[int] = chat
+    elif isinstance(prompt, ChatPrompt) and not template_options:
+        ids = prompt
     else:
         require(not template_options, "template_options need chat messages as the prompt; leave them out")
         ids = tokenizer.encode(bounded(prompt), bos=True) if isinstance(prompt, str) else token_ids(prompt)
     require(ids, "the prompt is empty, and this model has no start token; give --prompt some text")
     require(min(ids) >= 0 and max(ids) < tokenizer.vocab_size, "the prompt has tokens outside the vocabulary")
     return ids
+
+
+def translated_prompt(prompt: list[int], source: Tokenizer, tokenizer: Tokenizer) -> list[int]:
+    """The same prompt for another model: through that model's own chat template if it can be, and else as text."""
+    if isinstance(prompt, ChatPrompt) and tokenizer.chat_template:
+        with suppress(UserError):  # some templates refuse a system message
+            read = options_read(tokenizer.chat_template)
+            return tokenizer.encode_chat(prompt.messages, **{k: v for k, v in prompt.options.items() if k in read})
+    return tokenizer.encode(source.decode(prompt), bos=True)
+
+
+def current_turn(prompt: list[int], tokenizer: Tokenizer) -> bytes:
+    """The end of the prompt that the model takes for its own words, such as a `<think>` from the chat template."""
+    if isinstance(prompt, ChatPrompt) and tokenizer.chat_template:
+        *earlier, last = prompt.messages
+        if last.get("role") != "assistant" and isinstance(last.get("content"), str):
+            marked = [*earlier, {**last, "content": last["content"] + END_OF_MESSAGE}]
+            text = render(tokenizer.chat_template, marked, tokenizer.named, **prompt.options)
+            if END_OF_MESSAGE in text:
+                return text.rpartition(END_OF_MESSAGE)[2].encode()
+    start = max((i + 1 for i, token in enumerate(prompt) if token in tokenizer.eos_ids), default=0)
+    return b"".join(map(tokenizer.spelling, prompt[start:]))
 
 
 def encode_prompt(

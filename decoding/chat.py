@@ -100,4 +100,7 @@ def take_turn(chat: Chat, line: str, output: Callable[[Completion], None]) -> No
         output(answer)  # which ends the line, or gives the JSON of what there is
         if not answer.chunks:  # the message is taken back, as a model would imitate an empty answer
             del chat.messages[-2:]
-    note(summary(answer.meta).splitlines()[0])
+    meta = answer.meta
+    note(summary(meta).splitlines()[0])
+    if "warning" in meta:
+        note(f"warning: {meta['warning']}")

@@ -9,6 +9,7 @@ from config import SampleConfig
 from dataio.tokenizer import Tokenizer
 from decoding.interfaces import Round
 from decoding.stand_ins import Scorer
+from decoding.thinking import idle_controls
 
 
 class Completion:
@@ -92,10 +93,11 @@ class Completion:
     def meta(self) -> dict[str, Any]:
         tokens, rounds = len(self.ids), len(self.rounds)
         drafted, accepted = sum(r[1] for r in self.rounds), sum(r[2] for r in self.rounds)
+        warning = self.cfg.watches_thinking and idle_controls(self.prompt_ids, self.ids, self.cfg, self.tokenizer)
         return {
             "text": "".join(self.chunks),
             "ids": self.ids,
-            "prompt_ids": self.prompt_ids,
+            "prompt_ids": list(self.prompt_ids),
             "tokens": tokens,
             "seconds": self.seconds,
             "tok_per_s": tokens / self.seconds if self.seconds else 0.0,
@@ -107,4 +109,5 @@ class Completion:
             "accept_length": tokens / rounds if rounds else 1.0 if tokens else 0.0,
             "finish_reason": self.finish_reason,
             **({"logprobs": self.logprobs[:tokens]} if self.scorer else {}),
+            **({"warning": warning} if warning else {}),
         }

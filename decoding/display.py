@@ -7,12 +7,14 @@ import unicodedata
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
-from config import PromptConfig
+from config import PromptConfig, SpecConfig
 from console import note
 from dataio.tokenizer import Tokenizer
 from decoding.completion import Completion
+from decoding.engine import LanguageModel
 from decoding.interfaces import Distribution, Round, Rule
 from decoding.randomness import Randomness
+from zoo.llama import Llama
 
 COLOURS = {"accepted": "32", "rejected": "31", "dropped": "2", "corrected": "33", "extra": "36"}
 LEGEND = """\
@@ -37,6 +39,14 @@ def output(ask: PromptConfig, prompt: str, completion: Completion) -> None:
         show(prompt, list(completion) if ask.trace else completion)
 
 
+def note_draft_hint(spec: SpecConfig, model: LanguageModel) -> None:
+    if spec.spec and not spec.draft and isinstance(model, Llama):
+        note(
+            "hint: without --draft, only text that repeats is drafted; a model a tenth of this size, with any tokenizer, "
+            "drafts new text too and can double the speed, such as --draft HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+
+
 def summary(meta: dict[str, Any]) -> str:
     line = f"{meta['tokens']} tokens in {meta['seconds']:.2f} s, {meta['tok_per_s']:.1f} tokens/s, {meta['mode']}"
     if meta["mode"] == "speculative":
@@ -49,7 +59,7 @@ def summary(meta: dict[str, Any]) -> str:
     line = f"[{line}, finish: {meta['finish_reason']}]"
     if meta["rounds"] >= 10 and meta["drafted"] < meta["rounds"] / 2:
         line += "\nmost rounds had no draft, as none was found or worth its cost; --draft-length N ignores the cost"
-    return line
+    return line + (f"\nwarning: {meta['warning']}" if "warning" in meta else "")
 
 
 class RecordedFlips(Randomness):

@@ -6,45 +6,36 @@ import numpy as np
 import torch
 
 from decoding.engine import Candidates, States, TopK, as_batch, as_engine
+from decoding.guessing import PER_LOOKUP, GuessingDrafter, GuessPace
 from decoding.history import History
-from decoding.interfaces import Carry, Distribution, Drafter, Model, one_hot
+from decoding.interfaces import Carry, Distribution, Drafter, Model
+from decoding.lookup import Guess
 from decoding.pace import block_costs
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
 from zoo.blocks import BlockNetwork
 
 
-class NgramDrafter(Drafter):
-    """Guesses that the text repeats: finds the last few tokens earlier on, and copies what followed."""
+class NgramDrafter(GuessingDrafter):
+    """Guesses that the text repeats. It is the lookup of lookup.py, with no model behind it."""
 
-    SIZES = (4, 3, 2)
-    cost, round_cost = 10.0, 40.0  # looking up is all but free; making q and judging the guess are not
+    cost = PER_LOOKUP
 
     def __init__(self, target: Model, capacity: int) -> None:
-        self.text = ""  # the tokens before this round, a character each, as strings are searched so quickly
-
-    def observe(self, hidden: States) -> None:
         pass
 
-    def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        self.text += "".join(map(chr, history.tokens[len(self.text) :]))
-        tail = self.text[-max(self.SIZES) :]
-        while follower := self.follower(tail):
-            yield ord(follower), one_hot(ord(follower), history.vocab_size)  # a lookup is certain of its answer
-            tail += follower
+    def guess(self, history: History) -> Guess | None:
+        return self.lookup.guess(history.tokens)
 
-    def follower(self, tail: str) -> str:
-        """What last came after the longest ending of `tail` that has been seen, if any has."""
-        for size in self.SIZES:
-            if size <= len(tail) and (found := self.text.rfind(tail[-size:], 0, -1)) >= 0:
-                return self.text[found + size]
-        return ""
+    def best_guess(self, history: History, pace: GuessPace) -> Guess | None:
+        pace.spent += self.cost
+        return self.guess(history)
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(GuessingDrafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
-    MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which another does not pay
+    MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which `stop_when_unsure` ends it
     # A draft's confidence is its softmax among this many of the best tokens, which hold nearly all the mass.
     RIVALS = 64
 
@@ -54,6 +45,10 @@ class ModelDrafter(Drafter):
         self.cache, self.cost = self.model.new_cache(self.context), self.model.cost(1)
         self.verified = 0  # tokens that the target has read and kept
         self.min_confidence = 0.0
+
+    def own_pace(self, target: Model, greedy: bool) -> GuessPace | None:
+        """When sampling, a draft that is drawn from the model's own q is accepted more often than its best guess."""
+        return super().own_pace(target, greedy) if greedy else None
 
     def stop_when_unsure(self) -> bool:
         self.min_confidence = self.MIN_CONFIDENCE
@@ -69,20 +64,33 @@ class ModelDrafter(Drafter):
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """Stopping early is exact, as it depends only on drafts that are all handed over to be verified."""
-        confidence, top, known = 1.0, history.top, self.model.cfg.vocab_size
-        if top and self.min_confidence:
-            top = TopK(self.RIVALS, top.vocab_size)
+        if self.pace:
+            yield from super().propose(history, rng)
+            return
+        confidence = 1.0
         while len(history) <= self.context and confidence >= self.min_confidence:
-            # The target may have added tokens, which this model reads as token 0 and ranks last.
-            tokens = [token if token < known else 0 for token in history.tokens[self.cache.length :]]
-            (logits,) = self.model.step(tokens, self.cache, 1, top=top).logits
-            if known < history.vocab_size and not isinstance(logits, Candidates):
-                logits = np.pad(logits, (0, history.vocab_size - known), "minimum")
-            q = probabilities(logits, history)
-            if self.min_confidence:
-                scores = logits.logits if isinstance(logits, Candidates) else logits
-                confidence /= np.exp(scores - scores.max()).sum()  # times the softmax of its best token
+            q, sureness = self.predict(history)
+            confidence *= sureness
             yield rng.choose(q, len(history)), q
+
+    def guess(self, history: History) -> Guess | None:
+        if len(history) > self.context:
+            return None
+        q, sureness = self.predict(history)
+        return Guess(int(q.argmax()), sureness, "model")
+
+    def predict(self, history: History) -> tuple[Distribution, float]:
+        """The next token's q, and the softmax of the best token if anything depends on that."""
+        top, known, weighs = history.top, self.model.cfg.vocab_size, self.pace or self.min_confidence
+        if top and weighs:
+            top = TopK(self.RIVALS, top.vocab_size)
+        # The target may have added tokens, which this model reads as token 0 and ranks last.
+        tokens = [token if token < known else 0 for token in history.tokens[self.cache.length :]]
+        (logits,) = self.model.step(tokens, self.cache, 1, top=top).logits
+        if known < history.vocab_size and not isinstance(logits, Candidates):
+            logits = np.pad(logits, (0, history.vocab_size - known), "minimum")
+        q, scores = probabilities(logits, history), logits.logits if isinstance(logits, Candidates) else logits
+        return q, 1 / float(np.exp(scores - scores.max()).sum()) if weighs else 1.0
 
 
 class BlockDrafter(Drafter):

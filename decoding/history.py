@@ -19,6 +19,7 @@ class History:
         self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer, model: object = None
     ) -> None:
         self.tokens, self.n_prompt, self.capacity, self.cfg = list(prompt), len(prompt), capacity, cfg
+        self.prompt = prompt  # as it was given, which may be a `ChatPrompt`
         self.vocab_size, self.eos_ids = tokenizer.vocab_size, list(tokenizer.eos_ids)
         self.counts = np.zeros(self.vocab_size, np.int32)  # of generated tokens only
         self.in_prompt = np.zeros(self.vocab_size, bool)

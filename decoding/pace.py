@@ -102,15 +102,19 @@ class ConfidencePace(AutoPace):
         return min(2 * self.length, len(self.costs) - 1) or super().next_length()
 
 
+def average_pace(target: Model, drafter: Drafter, greedy: bool) -> AutoPace:
+    # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.
+    sure = greedy and drafter.stop_when_unsure()
+    kind, longest = (ConfidencePace, LONGEST_IF_SURE) if sure else (AutoPace, drafter.longest or LONGEST)
+    return kind(target, drafter.cost, drafter.round_cost, longest)
+
+
 def choose_pace(
     length: str | int | None, target: Model, drafter: Drafter, greedy: bool = False
 ) -> AutoPace | FixedPace:
-    drafter = UserDrafter(drafter)
+    own_pace, drafter = getattr(drafter, "own_pace", None), UserDrafter(drafter)  # see guessing.py
     if length is None or length == "auto":
-        # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.
-        sure = greedy and drafter.stop_when_unsure()
-        kind, longest = (ConfidencePace, LONGEST_IF_SURE) if sure else (AutoPace, drafter.longest or LONGEST)
-        pace = kind(target, drafter.cost, drafter.round_cost, longest)
+        pace = (own_pace and own_pace(target, greedy)) or average_pace(target, drafter, greedy)
         if pace.speedup(pace.PRIOR) < 1 + pace.TOLERANCE:
             say_it_cannot_pay(as_engine(target).name, pace.costs[1] / pace.costs[0])
         return pace

@@ -16,7 +16,7 @@ import torch
 from config import LoadConfig, UserError, require
 from console import install_line, need, note
 from dataio.bpe import Tokenizer
-from dataio.loading import open_draft_model
+from dataio.loading import read_draft_model
 from decoding.costs import step_size
 from decoding.engine import Engine, LanguageModel, TorchEngine
 from devices import pick_device
@@ -67,6 +67,7 @@ class Launcher:
         self.name = name or ("fused" if device.type == "cpu" and attn is None and has_numba() else "torch")
         self.may_compile, self.draft_as_stored = True, False
         self.rounded: list[Engine] = []  # those started with int8 weights
+        self.other_tokenizers: dict[str, Tokenizer] = {}  # of the draft models that do not share the target's
 
     def start_target(self, model: LanguageModel, job: Job | None = None) -> Engine:
         if job and not self.insisting:
@@ -80,7 +81,10 @@ class Launcher:
 
     def open_drafter(self, name: str, tokenizer: Tokenizer, target: LanguageModel) -> Engine | BlockNetwork:
         try:
-            return self.start_drafter(open_draft_model(name, tokenizer, target))
+            model, own = read_draft_model(name, target)
+            if own and not own.same_vocabulary(tokenizer):
+                self.other_tokenizers[name] = own
+            return self.start_drafter(model)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

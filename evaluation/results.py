@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -104,10 +105,14 @@ def write_result(
         }
         if name == "gsm8k" and (cut := result[name]["num_cut_short"]):
             note(f"{cut} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
+        idle = Counter(turn["warning"] for _, runs in tried if runs for turn in runs[drafter] if "warning" in turn)
+        for warning, count in idle.items():
+            note(f"warning: in {count} answer(s) of {name}, {warning}")
         if name == "humaneval":
             with replacing(Path(f"{stem}-humaneval.jsonl")) as partial, open(partial, "w", encoding="utf-8") as file:
                 for question, (turn,) in ((question, runs[drafter]) for question, runs in tried if runs):
-                    code = scoring.code_completion(turn["text"], subject.chat, question.turns[0], thinking)
+                    text = scoring.whole_text(turn, thinking)
+                    code = scoring.code_completion(text, subject.chat, question.turns[0], thinking)
                     print(json.dumps({"task_id": question.reference, "completion": code}), file=file)
     with replacing(Path(f"{stem}.json")) as partial:
         partial.write_text(json.dumps(result, indent=2), "utf-8")

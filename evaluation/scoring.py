@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from decoding.thinking import closing_tag
+
 # One question's turns, each with "text", "ids", "seconds" and "rounds" of (tokens before, drafted, accepted).
 Sample = list[dict[str, Any]]
 THINKING = ("<think>", "</think>")
@@ -23,7 +25,12 @@ MARKS = (
 
 def without_thinking(text: str, thinking: tuple[str, str]) -> str:
     """The prompt may have opened the block, and the token limit may have left it open."""
-    return text.rpartition(thinking[1])[2].partition(thinking[0])[0]
+    return text.rpartition(closing_tag(*thinking))[2].partition(thinking[0])[0]
+
+
+def whole_text(turn: dict[str, Any], thinking: tuple[str, str]) -> str:
+    """With the tag that opened its thinking, if the prompt holds that."""
+    return thinking[0] * turn.get("starts_in_thought", False) + turn["text"]
 
 
 def last_number(text: str) -> Decimal | None:
@@ -48,7 +55,8 @@ def is_correct(text: str, reference: str, thinking: tuple[str, str] = THINKING) 
 
 
 def accuracy(samples: list[Sample], references: list[str], thinking: tuple[str, str] = THINKING) -> float | None:
-    marks = [is_correct(turns[0]["text"], right, thinking) for turns, right in zip(samples, references, strict=True)]
+    texts = [whole_text(turns[0], thinking) for turns in samples]
+    marks = [is_correct(text, right, thinking) for text, right in zip(texts, references, strict=True)]
     return sum(marks) / len(marks) if marks else None
 
 

@@ -336,7 +336,7 @@ def test_a_run_that_the_released_version_began_carries_on(drafter, flags, journa
 def test_the_draft_models_rounding_is_recorded_and_can_be_turned_off(as_stored, expected, monkeypatch):
     pytest.importorskip("numba")
     monkeypatch.setattr(generate, "open_model", lambda *_, **__: (random_llama(257), byte_tokenizer(), {}))
-    monkeypatch.setattr("engines.open_draft_model", lambda *_: random_llama(257))
+    monkeypatch.setattr("engines.read_draft_model", lambda *_: (random_llama(257), None))
     generator = generate.Generator.load(engine="fused", device="cpu", draft_as_stored=as_stored)
     subject = evaluate.subject_for("target", generator, EvalConfig(draft=("itself",)), None)
     assert subject.precisions == {"itself": expected}
