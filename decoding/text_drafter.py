@@ -98,7 +98,9 @@ class TextDrafter(GuessingDrafter):
         self.transcript = Transcript(tokenizer, [])
         self.marks: list[Mark] = []  # after the prompt, and after each generated token
         self.verified = self.n_prompt = 0  # in the target's tokens
-        self.undisturbed = 0  # the reader has this many of the transcript's tokens, and may have tried others after them
+        self.undisturbed = (
+            0  # the reader has this many of the transcript's tokens, and may have tried others after them
+        )
 
     def observe(self, hidden: States) -> None:
         """Only the count matters: marks beyond it were made from drafts that were rejected."""

@@ -14,6 +14,8 @@ lane then gathers the sum for one row, and nothing is left to add across lanes. 
     | the matrix's rows, as a float32 | scales [groups, LANES], bfloat16 | weights [columns / 4, LANES, 4] |
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,7 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 
 from devices import empty_weights
-from engines.integer_simd import GROUP, dot, load_group, round_group
+from engines.integer_simd import GROUP, TILE, TILED, dot, dot_tile, load_group, round_group
 from engines.jit import inlined, kernel
 from engines.simd import LANES, LINE, fma, load, load_bfloat16, load_float, prefetch, splat, store, times
 from engines.threads import task
@@ -70,6 +72,11 @@ def quantize(x: Array) -> tuple[Array, Array, Array]:
     return whole, scales, totals
 
 
+@inlined
+def add_scaled(sums: Array, i: int, product: Any, weight_scales: Any, token_scale: float) -> None:
+    store(sums, i, 0, fma(product, times(weight_scales, splat(token_scale)), load(sums, i, 0)))
+
+
 @task
 def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: Array, w: Array, out: Array) -> None:
     """One part of the panels. A group of weights stays in registers while every token meets it."""
@@ -79,6 +86,7 @@ def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: A
     for batch in range(batches):
         first = tokens * batch // batches
         count = tokens * (batch + 1) // batches - first
+        tiled = count - count % TILE if TILED else 0
         for panel in range(len(w) * part // parts, len(w) * (part + 1) // parts):
             for i in range(count):
                 store(sums, i, 0, splat(f32(0)))
@@ -88,11 +96,16 @@ def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: A
                 at = weights_at + group * GROUP * LANES
                 for line in range(0, GROUP * LANES, LINE):
                     prefetch(w, panel, at + line + AHEAD)
-                weights, scale = load_group(w, panel, at), load_bfloat16(w, panel, SCALES_AT + 2 * group * LANES)
-                for i in range(count):
+                scale = load_bfloat16(w, panel, SCALES_AT + 2 * group * LANES)
+                for i in range(0, tiled, TILE):
+                    products = dot_tile(whole, group, (first + i) * GROUP, load_group(w, panel, at))
+                    for j in range(TILE):
+                        add_scaled(sums, i + j, products[j], scale, scales[group, np.uintp(first + i + j)])
+                weights = load_group(w, panel, at)
+                for i in range(tiled, count):
                     token = np.uintp(first + i)
                     product = dot(whole, group, (first + i) * GROUP, totals[group, token], weights)
-                    store(sums, i, 0, fma(product, times(scale, splat(scales[group, token])), load(sums, i, 0)))
+                    add_scaled(sums, i, product, scale, scales[group, token])
             for i in range(count):
                 if (panel + 1) * LANES <= out.shape[1]:
                     store(out, first + i, panel * LANES, load(sums, i, 0))

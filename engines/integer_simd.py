@@ -62,6 +62,8 @@ def best_instruction(features: str) -> Any:
 
 
 multiply_add = best_instruction(FEATURES)
+# AVX2 has too few registers for a group of weights, so there each vector of them serves several tokens at once.
+TILED, TILE = multiply_add is pmaddubsw and LANES == 8, 4
 
 
 class BytesType(types.Type):
@@ -102,6 +104,25 @@ def dot(typing: Any, matrix: Any, row: Any, column: Any, total: Any, group: Any)
         return builder.sitofp(builder.add(*sums), FLOATS)
 
     return vector(matrix, row, column, types.int32, group), emit
+
+
+@intrinsic
+def dot_tile(typing: Any, matrix: Any, row: Any, column: Any, group: Any) -> Any:
+    """`dot` for TILE tokens that follow each other in `matrix`. Only where TILED holds."""
+    result = types.UniTuple(vector, TILE)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        fours = builder.bitcast(address(context, builder, signature, args), INT.as_pointer())
+        sums = [INTS(None)] * TILE
+        for i, w in enumerate(cgutils.unpack_tuple(builder, args[3]) if TILED else ()):
+            for token in range(TILE):
+                x = everywhere(builder, builder.load(builder.gep(fours, [INT(token * GROUP // 4 + i)]), align=1))
+                added = multiply_add(builder, sums[token], w, builder.bitcast(x, BYTES))
+                # An empty instruction keeps the compiler from reordering the sums, which would spill registers.
+                sums[token] = builder.asm(ir.FunctionType(INTS, [INTS]), "", "=x,0", [added], side_effect=True)
+        return context.make_tuple(builder, result, [builder.sitofp(total, FLOATS) for total in sums])
+
+    return result(matrix, row, column, group), emit
 
 
 @intrinsic
