@@ -122,7 +122,7 @@ class SpecConfig(Settings):
 
     spec: bool = option(False, "draft several tokens, and verify them in one pass")
     draft: str | None = option(
-        None, "mtp, ngram, dflash, a drafter's file, a smaller model or your own .py file (default: mtp, else ngram)"
+        None, "mtp, ngram, dflash, a drafter's file, any smaller model or your own .py file (default: mtp, else ngram)"
     )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
     verify: str | None = option(
@@ -181,7 +181,7 @@ class LoadConfig(Settings):
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS for a large model, then the CPU")
     engine: str | None = option(
         None,
-        "default: fused on a CPU, once its kernels are cached or for a long job; else torch",
+        "default: torch on a GPU or for a brief job; else fused, once its kernels are cached or for a long job",
         choices=("torch", "fused", "compiled"),
     )
     attn: str | None = option(None, "run model.py by this path (default: absorb)", choices=("naive", "absorb"))

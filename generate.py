@@ -52,7 +52,7 @@ from decoding.rules import block_rule, match_rule, residual, topp_rule
 from decoding.stand_ins import PrefixCache, Scorer
 from decoding.text_drafter import TextDrafter
 from devices import pick_device
-from engines import Job, Launcher, decoding_device
+from engines import Job, Launcher, command_job, decoding_device
 from zoo.blocks import BlockNetwork
 
 # ---- Plain decoding ----------------------------------------------------------------------------
@@ -321,10 +321,7 @@ def main(argv: list[str] | None = None) -> None:
         spec = replace(spec, verify="match")
     prompts, template_options = given_prompts(ask), parse_template_options(ask)
     load = replace(load, ckpt=load.ckpt or default_model())
-    job = Job(requests=max(1, len(prompts)) * ask.num_samples * (1 + ask.compare), tokens=sampling.max_new_tokens)
-    if opens_chat(ask):  # ten answers are worth compiling for with a large model, and not with a small one
-        job = Job(requests=10, tokens=SampleConfig.max_new_tokens)
-    generator = Generator.load(job=job, **asdict(load))
+    generator = Generator.load(job=command_job(ask, len(prompts), sampling, spec), **asdict(load))
     source = f"trained on {generator.checkpoint['trained_on']}"
     about = f"model: {load.ckpt} ({source}); {generator.engine} engine on {generator.device}"
     options: dict[str, Any] = asdict(sampling) | {"trace": ask.trace, "logprobs": ask.logprobs}
@@ -345,7 +342,8 @@ def main(argv: list[str] | None = None) -> None:
             note_draft_hint(spec, generator.target)
         if ask.compare:
             plain = partial(generator.stream, completion.prompt_ids, sample, **options)
-            compare(plain, partial(plain, **asdict(spec)), shown, ask.json)
+            speculative = partial(plain, **asdict(spec))
+            compare(plain, speculative, shown, ask.json, one_draft=partial(speculative, draft_length=1))
         else:
             output(ask, shown, completion)
             note(summary(completion.meta))

@@ -10,18 +10,39 @@ from console import note
 from decoding.completion import Completion
 
 Meta = dict[str, Any]
+Decode = Callable[[], Completion]
+LITTLE_GAIN = 1.1  # a speed-up below this is explained
 WARM_UP_TOKENS, MOST_RUNS, ENOUGH_SECONDS = 8, 15, 2.0
 
 
-def compare(plain: Callable[[], Completion], speculative: Callable[[], Completion], prompt: str, as_json: bool) -> None:
-    """Print the text once, or both texts if they differ, and then the figures."""
+def compare(plain: Decode, speculative: Decode, prompt: str, as_json: bool, one_draft: Decode | None = None) -> None:
+    """Print the text once, or both texts if they differ, and then the figures.
+
+    If speculation gains little because it seldom drafts, `one_draft` is timed as well, to show why.
+    """
     first, second, runs = race(plain, speculative)
     for meta in (first, second) if as_json or first["ids"] != second["ids"] else (first,):
         print(json.dumps(meta, ensure_ascii=False) if as_json else prompt + meta["text"], flush=True)
     note(comparison(first, second, runs))
+    if "warning" in first:
+        note(f"warning: {first['warning']}")
+    if second["tok_per_s"] < LITTLE_GAIN * first["tok_per_s"]:
+        if one_draft and second["drafted"] < second["rounds"] / 2:
+            note(reason(*race(plain, one_draft)[:2], "a round that asks for one draft"))
+        else:
+            note(reason(first, second, "a round"))
 
 
-def race(plain: Callable[[], Completion], speculative: Callable[[], Completion]) -> tuple[Meta, Meta, int]:
+def reason(plain: Meta, speculative: Meta, kind: str) -> str:
+    step = plain["seconds"] / plain["tokens"]
+    steps = speculative["seconds"] / speculative["rounds"] / step
+    return (
+        f"Drafting gains little here: a plain step takes {1000 * step:.2f} ms, and {kind} takes {steps:.2f} "
+        f"times as long to give {speculative['accept_length']:.2f} tokens."
+    )
+
+
+def race(plain: Decode, speculative: Decode) -> tuple[Meta, Meta, int]:
     """The median run of each, and the number of runs. They take turns, as a machine's speed drifts."""
     for decode in (plain, speculative):  # the first steps are slow, while weights and code reach the CPU's caches
         completion = decode()

@@ -39,6 +39,8 @@ class Transcript:
     def rewrite(self, kept: int, more: bytes) -> int:
         """Put `more` after the first `kept` bytes. Returns how many tokens are sure to be unchanged."""
         first = max(self.fixed, bisect_left(self.starts, kept) - self.WINDOW)
+        while first > self.fixed and self.text[self.starts[first]] & 0xC0 == 0x80:  # inside a character
+            first -= 1
         boundaries = [*self.starts[first:], len(self.text)]
         start = boundaries[0]
         self.text[kept:] = more

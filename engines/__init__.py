@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import torch
 
-from config import LoadConfig, UserError, require
+from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, UserError, require
 from console import install_line, need, note
 from dataio.bpe import Tokenizer
-from dataio.loading import read_draft_model
+from dataio.loading import is_hugging_face, read_draft_model
+from dataio.prompts import opens_chat
 from decoding.costs import step_size
 from decoding.engine import Engine, LanguageModel, TorchEngine
 from devices import pick_device
@@ -26,6 +27,7 @@ from settings import is_out_of_memory
 from zoo.blocks import BlockNetwork
 
 COMPILE_SECONDS = 15  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
+BRIEF_SECONDS = 1.2  # a job this long on model.py ends about as soon as if the cached kernels were loaded for it
 SMALL = 200e6  # weights; a Mac's CPU reads this many in less time than its GPU takes to launch a step's operators
 
 
@@ -34,6 +36,15 @@ class Job(NamedTuple):
 
     requests: int
     tokens: int  # at most, in each
+    prefers_model_py: bool = False  # if it is brief, as what a reader has just read is then what runs
+
+
+def command_job(ask: PromptConfig, n_prompts: int, sampling: SampleConfig, spec: SpecConfig) -> Job:
+    """The job of one generate.py command."""
+    if opens_chat(ask):  # ten answers are worth compiling for with a large model, and not with a small one
+        return Job(requests=10, tokens=SampleConfig.max_new_tokens)
+    large_drafter = spec.draft is not None and is_hugging_face(spec.draft)
+    return Job(max(1, n_prompts) * ask.num_samples, sampling.max_new_tokens, prefers_model_py=not large_drafter)
 
 
 def decoding_device(cfg: LoadConfig, model: LanguageModel) -> torch.device:
@@ -64,7 +75,7 @@ class Launcher:
             need("numba", "fast", asked)
         if quantize:
             note(f"warning: --quantize {quantize} rounds the weights, so the output follows a slightly different model")
-        self.name = name or ("fused" if device.type == "cpu" and attn is None and has_numba() else "torch")
+        self.name = name or ("fused" if device.type == "cpu" and attn is None else "torch")
         self.may_compile, self.draft_as_stored = True, False
         self.rounded: list[Engine] = []  # those started with int8 weights
         self.other_tokenizers: dict[str, Tokenizer] = {}  # of the draft models that do not share the target's
@@ -75,6 +86,9 @@ class Launcher:
                 min(job.requests, 10**6) * min(job.tokens, model.cfg.max_seq_len) * TorchEngine(model).cost(1) / 1e6
             )
             self.may_compile = seconds > COMPILE_SECONDS
+            brief = job.prefers_model_py and seconds < BRIEF_SECONDS
+            if brief and self.name == "fused" and isinstance(model, DeepSeekFlashMini):
+                self.name = "torch"
         engine = self.start(model, int8=bool(self.quantize))
         self.name = engine.name
         return engine
@@ -105,7 +119,7 @@ class Launcher:
             from engines.compiled import Compiled
 
             return Compiled(model, self.device, self.attn)
-        if self.name == "fused":
+        if self.name == "fused" and has_numba():
             try:
                 engine = start_fused(model, int8, self.may_compile)
                 self.rounded += [engine] if int8 else []

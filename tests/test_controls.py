@@ -20,6 +20,8 @@ from helpers import (
 )  # fmt: skip
 
 from config import SampleConfig, UserError
+from dataio.tokenizer import train_tokenizer
+from decoding.display import summary
 from decoding.history import History
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness, SharedNoise
@@ -183,7 +185,7 @@ MARKERS = {"think_start": "<t>", "think_end": "</t>"}
 def thinking(script, prompt=(EOS,), drafter=None, **options):
     target = reciting(script, THINK.vocab_size, len(prompt))
     generator = generator_for(target, THINK, drafter and reciting(drafter, THINK.vocab_size, len(prompt)))
-    return complete(generator, prompt, temperature=0, **MARKERS, **options)["text"]
+    return complete(generator, prompt, temperature=0, **MARKERS | options)["text"]
 
 
 @every_mode
@@ -221,6 +223,49 @@ def test_a_token_cannot_close_and_stray_at_once(mode):
     assert "</t>x" not in thinking([OPEN, SLASH, T, GT_X], answer_start="y", max_new_tokens=5, **mode)
     assert thinking([OPEN, SLASH, T, GT_X, Y], answer_start="xy", max_new_tokens=5, **mode) == "<t></t>xy"
     assert thinking([X], prompt=[OPEN, SLASH, T, GT], answer_start="y", max_new_tokens=2, **mode) == "yx"
+
+
+@every_mode
+def test_a_wrap_up_phrase_is_forced_only_by_the_budget(mode):
+    options = {"think_end": "yy</t>y", "think_budget": 4, "max_new_tokens": 12, **mode}
+    assert thinking([OPEN, X], **options) == "<t>xxxxyy</t>yx"
+    assert thinking([OPEN, X, SLASH, T, GT, X], **options) == "<t>x</t>xxxxxxx"
+    assert thinking([OPEN, X, X, X, SLASH, X], **options) == "<t>xxx</t>yxxxx"
+    assert thinking([OPEN, SLASH, T, GT, X], answer_start="t", **options) == "<t></t>ytxxxxxx"
+    assert thinking([OPEN, X], answer_start="t", **options | {"max_new_tokens": 13}) == "<t>xxxxyy</t>ytx"
+
+
+@every_mode
+@pytest.mark.parametrize("end_of_turn", ["{{ eos_token }}", "|"])
+@pytest.mark.parametrize("opening", ["", "<think>"])
+def test_only_a_tag_in_the_models_own_turn_opens_a_block(mode, end_of_turn, opening):
+    tokenizer = train_tokenizer([], 257)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}" + end_of_turn + "{% endfor %}" + opening
+    generator = generator_for(reciting(tokenizer.encode("x"), 257, n_prompt=0), tokenizer)
+    stray = [{"role": "user", "content": "my log has a stray <think> tag"}]
+    cut_off = [*stray, {"role": "assistant", "content": "<think>Hm"}, {"role": "user", "content": "go on"}]
+    for messages in (stray, cut_off):
+        meta = generator.stream(messages, think_budget=3, max_new_tokens=12, **mode).finish()
+        assert meta["text"] == ("xxx</think>x" if opening else "x" * 12)
+        assert ("warning" in meta) == (not opening)
+    chat = generator.chat(think_budget=3, max_new_tokens=12, **mode)
+    assert [chat.send(text).finish()["text"] for text in ("<think>", "again")] == [meta["text"]] * 2
+
+
+def test_a_tag_before_an_end_token_opens_no_block_in_a_plain_prompt():
+    assert thinking([X], prompt=[OPEN, Y, EOS, Y], think_budget=1, max_new_tokens=4) == "xxxx"
+
+
+def test_a_control_that_never_acts_is_reported():
+    def warning(script, **options):
+        generator = generator_for(reciting(script, THINK.vocab_size), THINK)
+        return summary(complete(generator, temperature=0, max_new_tokens=6, **MARKERS, **options)).partition("\n")[2]
+
+    assert warning([X], answer_start="y").startswith("warning: --answer-start did nothing, as no thinking block")
+    assert "--think-budget and --answer-start did nothing" in warning([X], answer_start="y", think_budget=1)
+    assert "never closed" in warning([OPEN, X], answer_start="y")
+    assert not warning([OPEN, X], think_budget=50)
+    assert not warning([OPEN, SLASH, T, GT_X], answer_start="x")
 
 
 # ---- For random settings, speculation changes nothing

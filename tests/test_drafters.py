@@ -22,11 +22,14 @@ from helpers import (
 import generate
 from config import UserError
 from dataio import checkpoint
+from dataio.loading import open_draft_model
 from dataio.tokenizer import train_tokenizer
 from decoding import probabilities
-from decoding.drafters import NgramDrafter
+from decoding.drafters import ModelDrafter, NgramDrafter
 from decoding.engine import TorchEngine
+from decoding.interfaces import UserDrafter
 from decoding.pace import choose_pace
+from decoding.text_drafter import TextDrafter
 from distill import unrolled
 from generate import Generator
 
@@ -116,14 +119,15 @@ def test_drafts_never_cross_a_context(drafter, length):
     assert (meta["tokens"], meta["finish_reason"]) == (32 - length, "context")
 
 
-def test_vocabularies_must_match_but_padding_need_not():
+def test_only_another_vocabulary_and_not_padding_sends_drafts_through_text():
     ours, theirs = train_tokenizer(["ab ab ab"], 258), train_tokenizer(["cd cd cd"], 258)
     for name, tokenizer, size in [("other.pt", theirs, 258), ("padded.pt", ours, 300)]:
         contents = checkpoint.pack(random_model(ODD, vocab_size=size), tokenizer, "", "")
         checkpoint.write(contents, checkpoint.Path(name))
     generator = Generator(random_model(ODD, vocab_size=264), ours, "cpu", engine="torch")
     with pytest.raises(UserError, match="another vocabulary"):
-        generator.stream("a", draft="other.pt")
+        open_draft_model("other.pt", ours)
+    assert [type(generator.drafter(name, 8)) for name in ("other.pt", "padded.pt")] == [TextDrafter, ModelDrafter]
     meta = complete(generator, "a", draft="padded.pt", draft_length=3, ignore_eos=True)
     assert meta["accepted"] and max(meta["ids"]) < 258
 
@@ -170,7 +174,7 @@ def test_auto_length_asks_the_engine_what_a_verify_pass_costs():
     def length(extra_token):
         target = TorchEngine(random_model(ODD))
         target.cost = lambda tokens: 1e4 * (1 + extra_token * (tokens - 1))
-        return choose_pace("auto", target, NgramDrafter(target, 8)).best_length(0.8)
+        return choose_pace("auto", target, UserDrafter(NgramDrafter(target, 8))).best_length(0.8)
 
     assert length(0) == 8 > length(0.3) > length(1) == 0
 
@@ -184,9 +188,21 @@ def test_a_greedy_draft_model_ends_a_round_once_it_is_unsure():
         assert completion.finish()["text"] == "a" * 30
         return completion.rounds[0][1]
 
-    assert [first_round(confidence) for confidence in (0.3, 0.7, 0.999)] == [1, 3, 16]  # 0.7³ is the first below 0.4
+    assert 0 < first_round(0.3) < first_round(0.7) < 16 < first_round(0.999)
     assert first_round(0.3, draft_length=5) == 5
     assert first_round(0.3, temperature=1) == 8
+
+
+def test_a_wrapped_draft_model_still_stops_when_unsure():
+    target = reciting([1], 8)
+    target.cfg.n_layers = 500
+    generator = generator_for(target, TOKENS)
+    generator.draft_scripts["mine"] = lambda _, size: UserDrafter(
+        ModelDrafter(constant_table([0.7, *[0.05] * 6]), size)
+    )
+    completion = generator.stream([1], temperature=0, draft="mine", max_new_tokens=30)
+    completion.finish()
+    assert completion.rounds[0][1] == 3  # 0.7³ is the first below 0.4
 
 
 def test_a_row_of_p_is_computed_only_if_it_is_read(monkeypatch):

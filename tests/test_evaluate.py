@@ -17,6 +17,7 @@ from helpers import ROOT, byte_tokenizer, generator_for, random_llama, reciting
 import evaluate
 import generate
 from config import EvalConfig, UserError
+from dataio.tokenizer import train_tokenizer
 from decoding.engine import TorchEngine
 from evaluation import conditions, prompt_sets, report, scoring, stopwatch
 
@@ -148,6 +149,19 @@ def test_downloads_are_checked_and_the_offline_error_says_what_to_do(monkeypatch
 )  # fmt: skip
 def test_gsm8k_marking(text, reference, right):
     assert scoring.is_correct(text, reference) == right
+
+
+@pytest.mark.parametrize(
+    ("opening", "text", "accuracy"), [("<think>", " 7.", 0), ("", " 7.", 1), ("<think>", "</think>7", 1)]
+)
+def test_reasoning_that_the_template_opened_is_no_answer_until_it_is_closed(opening, text, accuracy):
+    tokenizer = train_tokenizer([], 257)
+    tokenizer.chat_template = "{{ messages[-1].content }}" + opening
+    ids = tokenizer.encode_chat([{"role": "user", "content": "3 + 4?"}])
+    generator = generator_for(reciting(tokenizer.encode(text), 257, len(ids)), tokenizer)
+    turn = evaluate.timed_turn(generator, ids, 0, {"temperature": 0, "max_new_tokens": len(text)})
+    assert turn["text"] == text
+    assert scoring.accuracy([[turn]], ["#### 7"], ("<think>", " Time is up.</think>")) == accuracy
 
 
 def test_code_completions():
