@@ -27,7 +27,7 @@ class GuessPace(AutoPace):
     LONGEST = 31  # drafts
     CREDIT, MOST_CREDIT = 1.0, 8.0  # the balance at first and at most, in plain steps
     GRADES = 5  # guesses of about the same chance, from the same source, share a track record
-    CLAIM_WEIGHT = 6.0  # how many verified guesses a guess's own estimate counts for
+    CLAIM_WEIGHT = 12.0  # how many verified guesses a guess's own estimate counts for
 
     def __init__(self, target: Model, draft_cost: float) -> None:
         super().__init__(target, draft_cost + PER_DRAFT, longest=self.LONGEST)

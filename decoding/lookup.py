@@ -20,7 +20,7 @@ class Lookup:
     PLACES = 12  # that are asked, for each size
     LONGEST = 32  # tokens of a match that count
     # The vote of a match of each length, against a vote of 1 for a token that has never followed.
-    VOTES = [0.25 * length**1.7 for length in range(LONGEST + 1)]
+    VOTES = [0.35 * length**1.5 for length in range(LONGEST + 1)]
 
     def __init__(self) -> None:
         self.places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # an ending -> where its followers are

@@ -27,7 +27,7 @@ CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
 PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 5.9e-5, 2.2e-5
 PER_LAYER, PER_BYTE = 50, 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 1.15e-5 * 16 / LANES
-PER_INTEGER_PRODUCT = 0.75e-5 if TILED else (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
+PER_INTEGER_PRODUCT = 0.88e-5 if TILED else (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
 
 
 @inlined
