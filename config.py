@@ -252,7 +252,11 @@ class StartConfig(Settings):
 
 # fmt: off
 PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
-    "tiny": (ModelConfig(tie_embeddings=False), TrainConfig(steps=700)),  # minutes on a CPU
+    "tiny": (  # minutes on a CPU; deep and narrow, so that the MTP head's one layer is a small share of a step
+        ModelConfig(dim=96, n_layers=8, n_heads=1, q_rank=48, kv_rank=48, dense_dim=192, expert_dim=32,
+                    tie_embeddings=False),
+        TrainConfig(steps=700),
+    ),
     "mini": (  # the bundled model: hours on a CPU
         ModelConfig(vocab_size=6144, max_seq_len=512, dim=192, n_layers=8, n_heads=3, q_rank=96,
                     n_experts=8, expert_dim=128),

@@ -36,7 +36,7 @@ class LlamaCpp:
     def decode(
         self, model: Path, threads: int, drafting: tuple[object, ...], text: str, ids: list[int], cfg: SampleConfig
     ) -> Lap:
-        """By the program's own clock, which leaves loading out. `drafting` holds any flags for a draft model."""
+        """By the program's own clock, which leaves loading out. `drafting` is a --spec-type and its flags."""
         prompt = model.with_name("prompt.txt")
         prompt.write_bytes(text.encode())
         flags = [
@@ -44,9 +44,7 @@ class LlamaCpp:
             "--temp", cfg.temperature, "--top-k", cfg.top_k, "--top-p", cfg.top_p, "--min-p", 0, "--seed", cfg.seed,
         ]  # fmt: skip
         if drafting:
-            log = self.run(
-                "llama-speculative-simple", *flags, "--spec-type", "draft-simple", *drafting, ending="decoded"
-            )
+            log = self.run("llama-speculative-simple", *flags, "--spec-type", *drafting, ending="decoded")
             (read, prefill), (new, decoding) = re.findall(r"(?:en|de)coded +(\d+) tokens in +(\S+) seconds", log)
             lap = Lap(int(new), float(prefill), float(decoding))
         else:

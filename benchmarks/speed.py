@@ -24,12 +24,11 @@ import torch.nn.functional as F
 from benchmarks import llama_gguf, peers
 from benchmarks.llama_programs import LlamaCpp
 from benchmarks.timing import Lap, arithmetic_rate, memory_bandwidth
-from config import SampleConfig, Settings, SpecConfig, option
+from config import PromptConfig, SampleConfig, Settings, SpecConfig, option
 from console import progress_bar
 from dataio.loading import open_model
-from dataio.prompts import tokenise_prompt
+from dataio.prompts import parse_template_options, tokenise_prompt
 from decoding.engine import Step
-from decoding.pace import AutoPace, choose_pace
 from evaluation.prompt_sets import load_questions, request_for, spread
 from export import export
 from generate import Generator
@@ -38,7 +37,9 @@ from zoo.llama import Llama
 
 WINDOW, WINDOWS = 256, 16  # of text, for perplexity
 # llama.cpp's settings for a draft model: its type, the most drafts, and the probability below which it stops.
-LLAMA_DRAFTING = [("Q4_0", 3, 0), ("Q8_0", 3, 0), ("Q8_0", 7, 0.5), ("Q8_0", 15, 0.6)]
+LLAMA_DRAFTING = [("Q4_K_M", 3, 0), ("Q8_0", 3, 0), ("Q8_0", 7, 0.5), ("Q8_0", 15, 0.6)]
+# Its settings for prompt lookup: the tokens that must match, and the most drafts.
+LLAMA_LOOKUP = [(2, 3), (3, 7), (4, 15), (12, 48)]
 
 Decode = Callable[[str, list[int], SampleConfig], Lap]  # from a prompt, as text and as ids
 
@@ -52,6 +53,7 @@ class SpeedConfig(Settings):
     num_samples: int = option(20, "prompts from each, spread over its categories", min=1)
     repeats: int = option(1, "times to go through them, each with other seeds; 0 leaves only --text", min=0)
     data_dir: str = option("data", "where benchmark files are")
+    template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
     peers: bool = option(True, "race transformers, and llama.cpp if it is given")
     llama_cpp: str | None = option(None, "the folder that holds llama.cpp's programs")
     work_dir: str | None = option(None, "keep the peers' copies of the model here (default: a temporary folder)")
@@ -89,9 +91,9 @@ def ours(generator: Generator, options: dict[str, Any], text: str, ids: list[int
     vars(engine)["step"] = first_step
     meta, predicted = completion.finish(), engine.cost(1) * len(completion.ids)
     if options:
-        pace = choose_pace("auto", engine, generator.drafter(options["draft"], 2), greedy=True)
-        assert isinstance(pace, AutoPace)
-        predicted = sum(pace.costs[min(drafted, len(pace.costs) - 1)] for _, drafted, _ in completion.rounds)
+        drafter = generator.drafter(options["draft"], 2)  # each draft is priced as its own, even a copied one
+        lengths = [drafted for _, drafted, _ in completion.rounds]
+        predicted = sum(engine.cost(n + 1) + n * drafter.cost + (n > 0) * drafter.round_cost for n in lengths)
     return Lap(meta["tokens"], prefill[0], meta["seconds"] - prefill[0], meta["rounds"], predicted)
 
 
@@ -122,15 +124,44 @@ def as_gguf(name: str, folder: Path) -> Path:
     return path
 
 
+def in_llama_cpp(
+    llama: LlamaCpp, ckpt: str, kind: str, draft: str | None, thread_counts: list[int], folder: Path, small: bool
+) -> dict[str, Contestant]:
+    """A large model also speculates: with the draft model if there is one, and otherwise by prompt lookup."""
+    name, model = f"llama.cpp {kind}", llama.quantized(as_gguf(ckpt, folder), kind)
+    plain: dict[str, Decode] = {f"{n} thread(s)": partial(llama.decode, model, n, ()) for n in thread_counts}
+    entries = {name: Contestant(plain, partial(llama.perplexity, model, window=WINDOW, windows=WINDOWS))}
+    if small:
+        return entries
+    drafting: dict[str, tuple[object, ...]] = {}
+    if draft:
+        for draft_kind, most, least in LLAMA_DRAFTING:
+            drafter = llama.quantized(as_gguf(draft, folder), draft_kind)
+            label = f"{most} drafts from {draft_kind}" + f", p-min {least}" * bool(least)
+            drafting[label] = "draft-simple", "-md", drafter, "--spec-draft-n-max", most, "--spec-draft-p-min", least
+    else:
+        for matched, most in LLAMA_LOOKUP:
+            sizes = "--spec-ngram-simple-size-n", matched, "--spec-ngram-simple-size-m", most
+            drafting[f"{most} drafts after a match of {matched}"] = "ngram-simple", *sizes
+    settings: dict[str, Decode] = {
+        label: partial(llama.decode, model, thread_counts[-1], flags) for label, flags in drafting.items()
+    }
+    return entries | {f"{name}, {'drafter' if draft else 'ngram'}": Contestant(settings)}
+
+
 def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Path) -> dict[str, Contestant]:
     """A peer may run a small model faster on one thread. A large one wants all the cores."""
     small, on_cpu, cores = not isinstance(first.target, Llama), cfg.device == "cpu", torch.get_num_threads()
     counts, entries = sorted({1, cores}) if small and on_cpu else [cores], {}
     second = {"engine": "compiled"} if not on_cpu else {"engine": "torch"} if small else {"quantize": "int8"}
     for generator in (first, Generator(first.target, first.tokenizer, first.device, **second)):  # type: ignore[arg-type]
-        name, perplexity = generator.engine + " int8" * bool(generator.launcher.quantize), our_perplexity
-        entries[name] = Contestant({"": partial(ours, generator, {})}, partial(perplexity, generator))
+        name = generator.engine
+        if on_cpu and not small:
+            name += " int8" if generator.launcher.quantize else " 16 bits"
+        entries[name] = Contestant({"": partial(ours, generator, {})}, partial(our_perplexity, generator))
         entries[f"{name}, --spec"] = Contestant({"": partial(ours, generator, asdict(replace(spec, spec=True)))})
+        if (small or spec.draft) and spec.draft != "ngram":
+            entries[f"{name}, ngram"] = Contestant({"": partial(ours, generator, {"draft": "ngram"})})
 
     if cfg.peers and "transformers" not in cfg.skip:
         if small and not (folder / "hf").exists():
@@ -142,19 +173,12 @@ def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Pa
             entries[name] = Contestant({f"{n} thread(s)": partial(in_transformers, decode, n) for n in counts})
 
     if cfg.peers and cfg.llama_cpp:
-        llama, source = LlamaCpp(Path(cfg.llama_cpp)), as_gguf(cfg.ckpt, folder)
-        for kind in ("F16", "Q8_0") if small else ("F16", "Q8_0", "Q4_0"):
-            model = llama.quantized(source, kind)
-            plain: dict[str, Decode] = {f"{n} thread(s)": partial(llama.decode, model, n, ()) for n in counts}
-            perplexity_of = partial(llama.perplexity, model, window=WINDOW, windows=WINDOWS)
-            entries[f"llama.cpp {kind}"] = Contestant(plain, perplexity_of)
-            if spec.draft and not small:
-                entries[f"llama.cpp {kind}, drafter"] = entry = Contestant({})
-                for draft_kind, most, least in LLAMA_DRAFTING:
-                    drafter = llama.quantized(as_gguf(spec.draft, folder), draft_kind)
-                    flags = "-md", drafter, "--spec-draft-n-max", most, "--spec-draft-p-min", least
-                    label = f"{most} drafts from {draft_kind}" + f", p-min {least}" * bool(least)
-                    entry.settings[label] = partial(llama.decode, model, cores, flags)
+        draft = None if small or spec.draft == "ngram" else spec.draft
+        if draft and open_model(draft, resident=False)[1].vocab_size != first.tokenizer.vocab_size:
+            draft = None  # llama.cpp refuses a draft model with another vocabulary
+        for kind in ("F16", "Q8_0") if small else ("F16", "Q8_0", "Q4_K_M"):
+            if not f"llama.cpp {kind}".startswith(cfg.skip):
+                entries |= in_llama_cpp(LlamaCpp(Path(cfg.llama_cpp)), cfg.ckpt, kind, draft, counts, folder, small)
     return {name: entry for name, entry in entries.items() if not name.startswith(cfg.skip)}
 
 
@@ -175,7 +199,7 @@ def print_table(entries: dict[str, Contestant]) -> None:
     rows = [titles, ("---",) * len(titles)]
     for name, entry in entries.items():
         lap, length, speedup = entry.best, "", ""
-        if lap.rounds and (other := entries.get(name.removesuffix(", --spec"))):
+        if lap.rounds and (other := entries.get(name.partition(",")[0])):
             plain, length = other.best, f"{lap.tokens / lap.rounds:.2f}"
             predicted = plain.predicted / plain.tokens * lap.tokens / lap.predicted
             speedup = f"{lap.decoding_rate / plain.decoding_rate:.2f} ({predicted:.2f})"
@@ -201,6 +225,7 @@ def chart(rates: dict[str, dict[str, float]], title: str, path: str) -> None:
 def main() -> None:
     flags = cli.Flags(__doc__, SpeedConfig, SampleConfig, SpecConfig)
     cfg, sampling, spec = flags.build(SpeedConfig), flags.build(SampleConfig), flags.build(SpecConfig)
+    template_options = parse_template_options(PromptConfig(template_option=cfg.template_option))
     first = Generator.load(cfg.ckpt, device=cfg.device, engine="fused" if cfg.device == "cpu" else "torch")
     tokenizer, rates = first.tokenizer, dict[str, dict[str, float]]()
     with TemporaryDirectory() as scratch:
@@ -210,7 +235,7 @@ def main() -> None:
             prompts = []
             for question in spread(load_questions(benchmark, Path(cfg.data_dir)))[: cfg.num_samples]:
                 request = request_for(benchmark, question.turns, [], bool(tokenizer.chat_template))
-                ids = tokenise_prompt(request, tokenizer)
+                ids = tokenise_prompt(request, tokenizer, template_options)
                 text = request if isinstance(request, str) else tokenizer.inner.decode(ids, skip_special_tokens=False)
                 prompts.append((text, ids))
             if not rates:  # the warm-up; llama.cpp's programs do their own

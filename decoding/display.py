@@ -42,8 +42,8 @@ def output(ask: PromptConfig, prompt: str, completion: Completion) -> None:
 def note_draft_hint(spec: SpecConfig, model: LanguageModel) -> None:
     if spec.spec and not spec.draft and isinstance(model, Llama):
         note(
-            "hint: without --draft, only text that repeats is drafted; a model a tenth of this size, with any tokenizer, "
-            "drafts new text too and can double the speed, such as --draft HuggingFaceTB/SmolLM2-135M-Instruct"
+            "hint: without --draft, only text that repeats is drafted; a draft model a tenth of this size, with any "
+            "tokenizer, can double the speed on new text too, such as --draft HuggingFaceTB/SmolLM2-135M-Instruct"
         )
 
 
