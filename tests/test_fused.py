@@ -249,14 +249,17 @@ def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached(
 
     for small in (run("--max-new-tokens 1000000"), run("--num-samples 1 --max-new-tokens 9", name="evaluate.py")):
         assert "using the torch engine; add --engine fused once" in small.stderr and "compiling" not in small.stderr
-    long_job, later = run("--num-samples 100"), run(threads=os.cpu_count())
+    brief = run()
+    long_job, later = run("--num-samples 100"), run("--num-samples 3", threads=os.cpu_count())
     assert "compiling" in long_job.stderr and "fused engine on cpu" in long_job.stderr
     assert "compiling" not in later.stderr and "fused engine on cpu" in later.stderr
     assert long_job.stdout.startswith(later.stdout)  # whatever the threads
+    assert "torch engine on cpu" in brief.stderr and "--engine fused" not in brief.stderr
+    assert run().stdout == brief.stdout  # a brief job stays on model.py
 
     # Float32 weights need other kernels, as a target and as a draft model.
     model = random_model(SHAPES["odd"], vocab_size=6144)
     checkpoint.write(checkpoint.pack(model, load_tokenizer("bundled"), "Hi", "nothing"), tmp_path / "wide.pt")
-    assert "torch engine on cpu" in run("--ckpt wide.pt").stderr
-    drafted = run("--draft wide.pt --draft-length 2").stderr
+    assert "torch engine on cpu" in run("--ckpt wide.pt --num-samples 30").stderr
+    drafted = run("--draft wide.pt --draft-length 2 --num-samples 3").stderr
     assert "torch engine for the drafter" in drafted and "fused engine on cpu" in drafted and "compiling" not in drafted

@@ -19,6 +19,7 @@ import generate
 from config import PromptConfig, UserError
 from dataio import checkpoint
 from dataio.tokenizer import load_tokenizer, train_tokenizer
+from decoding import compare
 from generate import Generator, load_model
 
 
@@ -241,6 +242,27 @@ def test_compare_does_not_claim_the_same_text_when_it_is_not(run, monkeypatch):
     monkeypatch.setitem(generate.RULES, "match", lambda drafts, *_: (0, 1))
     out, err = run("--compare", "--max-new-tokens", "9")
     assert "texts differ after" in err and "same text" not in err and out.count("Hello") == 2
+
+
+@pytest.mark.parametrize(("rounds_seconds", "explained"), [(0.002, False), (0.006, True)])
+def test_compare_says_why_drafting_gains_little(rounds_seconds, explained, monkeypatch, capsys):
+    def meta(mode, rounds, seconds):
+        ids = {"ids": [1] * 30, "prompt_ids": [0], "text": "", "tokens": 30, "drafted": 20, "accept_length": 3}
+        return ids | {"mode": mode, "rounds": rounds, "seconds": seconds, "tok_per_s": 30 / seconds}
+
+    runs = meta("plain", 0, 30 * 0.002), meta("speculative", 10, 10 * rounds_seconds), 1
+    monkeypatch.setattr(compare, "race", lambda *_: runs)
+    compare.compare(None, None, "", as_json=False)
+    reason = "a plain step takes 2.00 ms, and a round takes 3.00 times as long to give 3.00 tokens"
+    err = capsys.readouterr().err
+    assert (reason in err) == ("gains little" in err) == explained
+
+
+def test_compare_times_rounds_of_one_draft_if_auto_made_none(run, monkeypatch):
+    monkeypatch.setattr(compare, "LITTLE_GAIN", 100)
+    monkeypatch.setattr("decoding.pace.AutoPace.next_length", lambda _: 0)
+    err = run("--compare", "--draft", "small.pt", "--max-new-tokens", "9", "--ignore-eos").err
+    assert re.search(r"a round that asks for one draft takes \S+ times as long to give 1.80 tokens", err)
 
 
 def test_the_trace_shows_the_draw_that_decided_each_draft(run):

@@ -10,6 +10,7 @@ from helpers import ENGINES, byte_tokenizer, complete
 
 import distill
 import engines
+import generate
 from config import UserError
 from dataio import hub
 from generate import Generator
@@ -118,6 +119,13 @@ def test_smollm3_may_give_only_the_interval_of_its_unrotated_layers():
     edit("config.json", no_rope_layers=[1])
     with pytest.raises(UserError, match="an entry for each layer"):
         hub.load("model")
+
+
+def test_spec_with_no_drafter_says_how_to_name_one(capsys):
+    saved()
+    for flags, hints in [("--spec", 1), ("--draft ngram", 0), ("", 0)]:
+        generate.main(f"--ckpt model --engine torch --prompt a --prompt b --max-new-tokens 2 {flags}".split())
+        assert capsys.readouterr().err.count("such as --draft HuggingFaceTB/") == hints
 
 
 def test_chat_end_tokens_and_drafting(device):

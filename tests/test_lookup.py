@@ -24,7 +24,7 @@ def test_followers_are_counted_and_a_longer_match_counts_for_more():
     assert guess("1ax 2ax 3ay 4a")[0] == "x"  # though y is the latest
     assert guess("1ax 2ay 3a")[0] == "y"
     assert guess("longax 2ay 3ay 4ay longa")[0] == "x"
-    assert guess("longax" + "-ay" * 100 + " longa")[0] == "x"
+    assert guess("very longax" + "-ay" * 100 + " very longa")[0] == "x"
     assert guess("ax-a")[1] < guess("bax-ba")[1] < 0.5 < 0.95 < guess("abcdefghijklmnopx-abcdefghijklmnop")[1] < 1
 
 
@@ -82,7 +82,7 @@ def test_the_lookup_goes_before_a_draft_model_which_is_asked_only_where_it_is_un
 
 @pytest.mark.parametrize("drafter", ["ngram", "other"])
 @pytest.mark.parametrize("step", [100, 1e4, 1e5])
-def test_guesses_that_keep_failing_cost_a_few_percent_at_most(drafter, step, monkeypatch):
+def test_guesses_that_keep_failing_soon_cost_next_to_nothing(drafter, step, monkeypatch):
     spent, update = [], GuessPace.update
 
     def noting(self, round):
@@ -92,4 +92,6 @@ def test_guesses_that_keep_failing_cost_a_few_percent_at_most(drafter, step, mon
     monkeypatch.setattr(GuessPace, "update", noting)
     generator = costing(random_table(27, seed=0, context=700), 0.3, constant_table([1] + [0] * 25), step)
     meta = complete(generator, TEXT, temperature=0, draft=drafter, ignore_eos=True, max_new_tokens=600)
-    assert sum(spent) < 1.05 * step * meta["tokens"]
+    assert len(spent) > 0.9 * meta["tokens"]  # they did fail
+    assert sum(spent) < 1.1 * step * meta["tokens"]  # the draft model is certain, and is believed at first
+    assert sum(spent[-300:]) < 1.03 * step * 300
