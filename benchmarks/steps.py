@@ -18,7 +18,7 @@ from decoding.history import History
 from decoding.probabilities import probabilities
 from generate import Generator
 
-CONTEXT = 96
+CONTEXT, CAPACITY = 96, 128
 
 
 def weight_width(generator: Generator) -> int:
@@ -32,7 +32,7 @@ def report(generator: Generator, width: int | None = None) -> None:
     model, cfg = generator.runner, generator.runner.cfg
     # Real text, so that tokens go to different experts as they do in use.
     tokens = generator.tokenizer.encode("Once upon a time, a little girl found a red ball in the park. " * 40)
-    cache, history = model.new_cache(512), History(tokens, 512, SampleConfig(), generator.tokenizer)
+    cache, history = model.new_cache(CAPACITY), History(tokens, CAPACITY, SampleConfig(), generator.tokenizer)
     hidden = list(model.step(tokens[:CONTEXT], cache, 0).hidden[0])
 
     def trunk(count: int) -> None:
@@ -48,7 +48,7 @@ def report(generator: Generator, width: int | None = None) -> None:
         f"{count} tokens": (partial(trunk, count), model.cost(count)) for count in (1, 2, 3, 4, 5, 6, 8, 16, 32)
     }
     if cfg.n_mtp:
-        mtp_cache = model.new_cache(512, mtp=True)
+        mtp_cache = model.new_cache(CAPACITY, mtp=True)
         model.mtp_step(hidden, tokens[1 : CONTEXT + 1], mtp_cache, 0)
         jobs["MTP draft"] = draft, model.cost(1, mtp=True)
     repeats, bandwidths, laps = max(3, min(70, int(0.2 / seconds(partial(trunk, 1))))), [], []

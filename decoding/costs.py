@@ -9,7 +9,8 @@ from config import ModelConfig
 from zoo.llama import LlamaConfig
 
 # Python calls the same operators on any device, some fifty in a layer, however small the layer is.
-PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 600, 500, 15
+PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 600, 500, 8
+PER_LAYER_IF_SEVERAL = 100  # more for several tokens: attention needs a mask, and vectors become matrices
 # Reading a weight, and multiplying one token by it. A Mac reads about 200 GB a second, and a CUDA card 1,000.
 PER_WEIGHT = {"cpu": (1.5e-4, 0.2e-4), "mps": (1e-5, 4e-7), "cuda": (2e-6, 2e-8)}
 
@@ -27,5 +28,7 @@ def weights_cost(weights: int, tokens: int, device: torch.device) -> float:
 
 def torch_cost(layers: int, weights: int, tokens: int, device: torch.device) -> float:
     """A GPU works while Python launches the next operators, so there only the slower of the two counts."""
-    calls, work = PER_STEP + layers * (PER_LAYER + PER_TOKEN_AND_LAYER * tokens), weights_cost(weights, tokens, device)
+    per_layer = PER_LAYER + PER_LAYER_IF_SEVERAL * (tokens > 1) + PER_TOKEN_AND_LAYER * tokens
+    calls = PER_STEP + layers * per_layer
+    work = weights_cost(weights, tokens, device)
     return calls + work if device.type == "cpu" else max(calls, work)

@@ -14,7 +14,7 @@ from decoding.lookup import Guess, Lookup
 from decoding.pace import PER_ROUND, AutoPace
 from decoding.randomness import Randomness
 
-PER_LOOKUP, PER_DRAFT = 20.0, 15.0  # microseconds of Python: to look a guess up, and to make its q and judge it
+PER_LOOKUP, PER_DRAFT = 30.0, 30.0  # microseconds of Python: to look a guess up, and to make its q and judge it
 
 
 class GuessPace(AutoPace):
@@ -25,7 +25,7 @@ class GuessPace(AutoPace):
     """
 
     LONGEST = 31  # drafts
-    CREDIT, MOST_CREDIT = 1.0, 8.0  # the balance at first and at most, in plain steps
+    CREDIT, MOST_CREDIT = 0.5, 8.0  # the balance at first and at most, in plain steps
     GRADES = 5  # guesses of about the same chance, from the same source, share a track record
     CLAIM_WEIGHT = 12.0  # how many verified guesses a guess's own estimate counts for
 

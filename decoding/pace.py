@@ -15,7 +15,7 @@ from decoding.interfaces import Drafter, Model, Round, UserDrafter
 from zoo.blocks import BlockNetwork
 
 LONGEST, LONGEST_IF_SURE = 8, 16
-PER_ROUND = 10  # microseconds of Python in a round with drafts, beside its steps
+PER_ROUND = 25  # microseconds of Python in a round with drafts, beside its steps
 
 
 class Pace(Protocol):

@@ -24,7 +24,7 @@ NO_TOKENS, NO_LOGITS = np.empty((0, 0), np.int64), np.empty((0, 0))
 # What a step takes on two cores with AVX-512, in microseconds. benchmarks/steps.py measures the same.
 PER_STEP, PER_ROW = 20, 15  # of Python, for the call and for sampling from each row of logits
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
-PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 5.9e-5, 2.2e-5
+PER_CACHED_LAYER, PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 5, 5.9e-5, 2.2e-5
 PER_LAYER, PER_BYTE = 50, 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 1.15e-5 * 16 / LANES
 PER_INTEGER_PRODUCT = 0.88e-5 if TILED else (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
@@ -110,7 +110,8 @@ class Fused(Engine):
         cfg, size, python = self.cfg, self.head_weights.itemsize, PER_STEP + PER_ROW * tokens
         (layers, weights), head = step_size(cfg, mtp), cfg.vocab_size * cfg.dim
         if weights * size < CACHE_BYTES:  # the cores share the head, and the second core takes a second token
-            return python + (weights - head / 2) * (PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * max(0, tokens - 2))
+            per_weight = PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * max(0, tokens - 2)
+            return python + layers * PER_CACHED_LAYER + (weights - head / 2) * per_weight
         # Memory and arithmetic overlap, though not perfectly.
         per_product = PER_INTEGER_PRODUCT if size == 1 else PER_FLOAT_PRODUCT
         return python + layers * PER_LAYER + weights * math.hypot(PER_BYTE * size, per_product * tokens)
