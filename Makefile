@@ -10,7 +10,7 @@ demo: .venv/requirements.txt
 	$(BIN)/python generate.py --ckpt bundled --compare --prompt "Once upon a time" --engine fused
 	@echo
 	@echo "In model.py, a pass over five tokens takes hardly longer than over one, so every accepted draft saves time."
-	@echo "The fused engine has no such idle time left in so small a model. It is much faster, and drafts gain it less."
+	@echo "The fused engine has no such idle time left in so small a model. It is much faster, and drafts gain it nothing."
 
 test: .venv/requirements-dev.txt
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile

@@ -14,7 +14,8 @@ from decoding.lookup import Guess, Lookup
 from decoding.pace import PER_ROUND, AutoPace
 from decoding.randomness import Randomness
 
-PER_LOOKUP, PER_DRAFT = 30.0, 30.0  # microseconds of Python: to look a guess up, and to make its q and judge it
+# Microseconds of Python: to file a token, to look a guess up, and to make its q and judge it.
+PER_TOKEN, PER_LOOKUP, PER_DRAFT = 2.0, 30.0, 30.0
 
 
 class GuessPace(AutoPace):
@@ -36,6 +37,7 @@ class GuessPace(AutoPace):
         self.tried: Counter[tuple[str, int]] = Counter()
         self.hits: defaultdict[tuple[str, int], float] = defaultdict(float)
         self.balance = self.CREDIT * self.passes[0]
+        self.allowance = self.TRIAL_SHARE * self.passes[0] - PER_TOKEN  # for each round, so that a pause ends
         self.time, self.tokens = self.passes[0], 1.0  # running sums, whose ratio is what a token is worth
         self.start_round()
 
@@ -68,12 +70,12 @@ class GuessPace(AutoPace):
         return self.LONGEST if self.balance >= 0 else 0
 
     def update(self, round: Round) -> None:
-        plain = self.passes[0]
-        self.balance = min(self.balance + self.TRIAL_SHARE * plain, self.MOST_CREDIT * plain)
+        self.balance += self.allowance
         if not self.spent:
             return
+        plain = self.passes[0]
         time = self.spent + self.passes[len(self.sent)]
-        self.balance += self.expected * plain - time
+        self.balance = min(self.balance + self.expected * plain - time, self.MOST_CREDIT * plain)
         self.time = self.DECAY * self.time + min(time, self.expected * plain)  # a token is never worth over a step
         self.tokens = self.DECAY * self.tokens + self.expected
         for i, guess in enumerate(self.sent[: round.accepted + 1]):

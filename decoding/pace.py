@@ -15,7 +15,7 @@ from decoding.interfaces import Drafter, Model, Round, UserDrafter
 from zoo.blocks import BlockNetwork
 
 LONGEST, LONGEST_IF_SURE = 8, 16
-PER_ROUND = 25  # microseconds of Python in a round with drafts, beside its steps
+PER_ROUND = 45  # microseconds of Python in a round with drafts, beside its steps
 
 
 class Pace(Protocol):
@@ -57,6 +57,8 @@ class AutoPace:
         self.length, self.can_pay = self.best_length(self.PRIOR), self.lengths[100] > 0
         self.trial_interval = (self.costs[1] / self.costs[0] - 1) / self.TRIAL_SHARE
         self.until_trial, self.backoff = self.trial_interval - self.FIRST_TRIAL / self.TRIAL_SHARE, 1
+        if not self.length:  # later trials are unlikely to repay the drafter's catching up
+            self.trial_interval *= 3
 
     def best_length(self, acceptance: float) -> int:
         best, best_rate, tokens = 0, (1 - self.TOLERANCE) / self.costs[0], 1.0

@@ -93,6 +93,8 @@ class TargetDistributions(Sequence[Distribution]):
         return len(self.rows)
 
     def __getitem__(self, j: Any) -> Any:  # an index or a slice
+        if not self.drafts and self.rows[j] is None:  # a plain step, whose history is the right one already
+            self.rows[j] = probabilities(self.logits[j], self.history)
         if (row := self.rows[j]) is None:
             # The row must see the history that plain decoding would have had, or penalties would differ.
             later = self.history.replace(self.start, self.drafts[: j % len(self.rows)])

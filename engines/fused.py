@@ -109,8 +109,8 @@ class Fused(Engine):
     def cost(self, tokens: int, mtp: bool = False) -> float:
         cfg, size, python = self.cfg, self.head_weights.itemsize, PER_STEP + PER_ROW * tokens
         (layers, weights), head = step_size(cfg, mtp), cfg.vocab_size * cfg.dim
-        if weights * size < CACHE_BYTES:  # the cores share the head, and the second core takes a second token
-            per_weight = PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * max(0, tokens - 2)
+        if weights * size < CACHE_BYTES:  # the cores share the head
+            per_weight = PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * (tokens - 1)
             return python + layers * PER_CACHED_LAYER + (weights - head / 2) * per_weight
         # Memory and arithmetic overlap, though not perfectly.
         per_product = PER_INTEGER_PRODUCT if size == 1 else PER_FLOAT_PRODUCT
