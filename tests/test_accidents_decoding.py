@@ -200,7 +200,8 @@ def test_a_full_disk_does_not_end_the_run_or_leave_a_wrong_kernel(doubled, tmp_p
 @pytest.mark.slow
 def test_generate_mends_its_kernels_and_writes_the_same_text(tmp_path):
     pytest.importorskip("numba")
-    run = partial(script, "generate.py", "--device", "cpu", env={"NUMBA_CACHE_DIR": str(tmp_path)})
+    flags = "--device cpu --num-samples 3".split()  # one sample would be brief enough for model.py
+    run = partial(script, "generate.py", *flags, env={"NUMBA_CACHE_DIR": str(tmp_path)})
     first = run("--engine", "fused")
     for pattern in ("*head_step*.nbi", "*serve*.nbc"):
         next(tmp_path.rglob(pattern)).write_bytes(b"")

@@ -40,7 +40,7 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
     def flashmini(command, check=True):
         return python("-m", "flashmini", *command.split(), check=check)
 
-    result = flashmini("generate --spec --max-new-tokens 20 --device cpu")
+    result = flashmini("generate --spec --num-samples 2 --device cpu")
     assert result.stdout.startswith("在深夜，") and "model: bundled" in result.stderr and ".[fast]" in result.stderr
     assert ".[plot]" in flashmini("train --steps 2 --evals 1 --n-layers 1").stderr
     assert "synthetic" in flashmini("generate --spec --max-new-tokens 5").stderr
