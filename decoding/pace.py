@@ -46,6 +46,7 @@ class AutoPace:
     PRIOR, PRIOR_WEIGHT = 0.8, 12.0  # the acceptance rate assumed at first, and how many drafts it counts for
     DECAY = 0.97  # of the average and the prior, in each round with drafts
     TOLERANCE = 0.04  # an expected loss this small is borne, as the estimate is noisy and only drafting improves it
+    CLEAR_GAIN = 1.2  # a drafter that loses at the prior must promise this, as a lucky streak soon ends
     TRIAL_SHARE = 0.01  # of the time, for trials
     FIRST_TRIAL = 2.0  # plain steps; a trial that costs no more than this is made at once
 
@@ -53,15 +54,18 @@ class AutoPace:
         cost = as_engine(target).cost
         self.costs = [cost(n + 1) + n * draft_cost + (n > 0) * (round_cost + PER_ROUND) for n in range(longest + 1)]
         self.accepted, self.judged, self.prior_weight = 0.0, 0.0, self.PRIOR_WEIGHT
-        self.lengths = [self.best_length(percent / 100) for percent in range(101)]
-        self.length, self.can_pay = self.best_length(self.PRIOR), self.lengths[100] > 0
+        self.least_speedup = 1 - self.TOLERANCE
         self.trial_interval = (self.costs[1] / self.costs[0] - 1) / self.TRIAL_SHARE
         self.until_trial, self.backoff = self.trial_interval - self.FIRST_TRIAL / self.TRIAL_SHARE, 1
-        if not self.length:  # later trials are unlikely to repay the drafter's catching up
-            self.trial_interval *= 3
+        if self.speedup(self.PRIOR) <= 1:
+            self.least_speedup = self.CLEAR_GAIN
+            self.trial_interval *= 3  # later trials are unlikely to repay the drafter's catching up
+        self.lengths = [self.best_length(percent / 100) for percent in range(101)]
+        self.length = self.best_length(self.PRIOR)
+        self.can_pay = self.lengths[100] > 0
 
     def best_length(self, acceptance: float) -> int:
-        best, best_rate, tokens = 0, (1 - self.TOLERANCE) / self.costs[0], 1.0
+        best, best_rate, tokens = 0, self.least_speedup / self.costs[0], 1.0
         for n in range(1, len(self.costs)):
             tokens = 1 + acceptance * tokens
             if (rate := tokens / self.costs[n]) > best_rate:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from decoding.guessing import GuessPace
 from decoding.lookup import Lookup
+from decoding.pace import AutoPace
 
 TOKENS = toy_tokenizer(*"abcdefghijklmnopqrstuvwxyz")
 
@@ -66,6 +67,13 @@ def test_a_long_match_drafts_far_and_only_as_far_as_the_engine_makes_worthwhile(
         return rounds(generator, TEXT + TEXT[:12], max_new_tokens=80)[0][1]
 
     assert drafted(0.02) == GuessPace.LONGEST > drafted(0.7) > drafted(1.0) == 0
+
+
+def test_a_drafter_that_loses_at_the_prior_drafts_only_for_a_clear_gain():
+    pace = AutoPace(costing(random_table(27, seed=0), extra_token=0.3).runner, draft_cost=0.55e5)
+    assert pace.length == pace.lengths[90] == 0  # one draft would give 1.9 tokens for 1.85 steps
+    cheaper = AutoPace(costing(random_table(27, seed=0), extra_token=0.3).runner, draft_cost=0.45e5)
+    assert cheaper.length and cheaper.lengths[75]
 
 
 def test_the_lookup_goes_before_a_draft_model_which_is_asked_only_where_it_is_unsure():
