@@ -26,7 +26,7 @@ from benchmarks.llama_programs import LlamaCpp
 from benchmarks.timing import Lap, arithmetic_rate, memory_bandwidth
 from config import PromptConfig, SampleConfig, Settings, SpecConfig, option
 from console import progress_bar
-from dataio.loading import open_model
+from dataio.loading import open_model, open_tokenizer
 from dataio.prompts import parse_template_options, tokenise_prompt
 from decoding.engine import Step
 from evaluation.prompt_sets import load_questions, request_for, spread
@@ -174,7 +174,7 @@ def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Pa
 
     if cfg.peers and cfg.llama_cpp:
         draft = None if small or spec.draft == "ngram" else spec.draft
-        if draft and open_model(draft, resident=False)[1].vocab_size != first.tokenizer.vocab_size:
+        if draft and not open_tokenizer(draft).same_vocabulary(first.tokenizer):
             draft = None  # llama.cpp refuses a draft model with another vocabulary
         for kind in ("F16", "Q8_0") if small else ("F16", "Q8_0", "Q4_K_M"):
             if not f"llama.cpp {kind}".startswith(cfg.skip):
