@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-all lint
+.PHONY: demo test test-ci test-all lint
 
 demo: .venv/requirements.txt
 	$(BIN)/python generate.py --ckpt bundled --spec --prompt "Once upon a time"
@@ -12,13 +13,15 @@ demo: .venv/requirements.txt
 	@echo "In model.py, a pass over five tokens takes hardly longer than over one, so every accepted draft saves time."
 	@echo "The fused engine has no such idle time left in so small a model. It is much faster, and drafts gain it nothing."
 
+# The quick tests, then those and the slow ones, then every test. pyproject.toml says what each mark means.
 test: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(PYTEST)
 
-test-slow: .venv/requirements-dev.txt
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
+test-ci: .venv/requirements-dev.txt
+	$(PYTEST) -m "not slowest"
 
-test-all: test test-slow
+test-all: .venv/requirements-dev.txt
+	$(PYTEST) -m ""
 
 lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .

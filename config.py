@@ -10,8 +10,8 @@ built. Each field is also a command-line flag (`max_seq_len` is `--max-seq-len`)
 from dataclasses import dataclass
 from typing import Any
 
-from settings import Settings, flag, option, require
-from settings import UserError as UserError
+from support.settings import Settings, flag, option, require
+from support.settings import UserError as UserError
 
 # ---- model.py ------------------------------------------------------------------------------------
 
@@ -337,9 +337,16 @@ class EvalConfig(Settings):
     temperature: tuple[float, ...] = option((), f"one or several (default: {SampleConfig.temperature})", nargs="+")
     spread: bool = option(False, "take the prompts from each category in turn, and not in the file's order")
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
+    draft_length: tuple[str, ...] = option((), "drafts in a round, or auto; one or several", nargs="+")
+    verify: tuple[str, ...] = option((), "rejection (the default), block, match or topp; one or several", nargs="+")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(not (self.block_size and self.draft_length), "give --block-size or --draft-length, not both")
+        for length in self.draft_length:
+            SpecConfig(draft_length=length)
+        for rule in self.verify:
+            SpecConfig(verify=rule)
         require(not (self.quick and self.num_samples), "give --quick or --num-samples, not both")
         for size in self.block_sizes:
             fits = isinstance(size, int) and 2 <= size <= MAX_DRAFTS + 1
@@ -349,3 +356,12 @@ class EvalConfig(Settings):
     def block_sizes(self) -> list[int]:
         sizes = self.block_size if isinstance(self.block_size, list | tuple) else [self.block_size]
         return [size for size in dict.fromkeys(sizes) if size is not None]
+
+    @property
+    def draft_lengths(self) -> list[str | int]:
+        """Those that either flag asks for, if any."""
+        return list(dict.fromkeys(self.draft_length)) or [size - 1 for size in self.block_sizes]
+
+    @property
+    def rules(self) -> list[str]:
+        return list(dict.fromkeys(self.verify or ["rejection"]))

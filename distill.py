@@ -20,7 +20,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import cli
+from support.cli import Flags, run_script
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -51,7 +52,7 @@ from training.block_run import BlockLoss
 from training.draft_loss import TEMPERATURE, draft_loss
 from training.fast_loss import masked_mean
 from training.own_text import TOPICS, Texts, collect, token_counts, write_freely
-from training.run import Report
+from training.report import Report, acceptance_report
 from training.start import Start, require_same, sole_run
 from zoo.llama import LanguageModel
 
@@ -119,8 +120,7 @@ class DraftLoss(nn.Module):
                     overlaps[k] += torch.minimum(p, logits.softmax(-1))[scored].sum().item()
                     rows[k] += scored.sum().item()
         accept = (overlaps / rows.clamp(min=1)).tolist()
-        later = {f"mtp_accept_{k + 1}": value for k, value in enumerate(accept) if k}
-        return {"val_reject": 1 - sum(accept) / self.steps, "mtp_accept": accept[0], **later}
+        return {"val_reject": 1 - sum(accept) / self.steps, **acceptance_report(accept)}
 
 
 def write_own_text(
@@ -131,7 +131,7 @@ def write_own_text(
 
     def write(sample: int, lacking: int) -> Texts:
         if not any(prompts):
-            return write_freely(generator.target, tokenizer, lacking, Randomness(seed, sample), length)
+            return write_freely(generator.target_model, tokenizer, lacking, Randomness(seed, sample), length)
         prompt = prompts[sample % len(prompts)]
         request = [{"role": "user", "content": prompt}] if tokenizer.chat_template else prompt
         meta = generator.stream(request, sample, seed=seed, max_new_tokens=length).finish()
@@ -167,7 +167,7 @@ def load_text(
     return data
 
 
-def check_flags(flags: cli.Flags, kind: str) -> None:
+def check_flags(flags: Flags, kind: str) -> None:
     """A setting that this kind of drafter has no use for is refused, and not dropped."""
     blocks = {"init", "block_size", "max_seq_len", "anchors"}
     uses = {
@@ -236,7 +236,7 @@ def fit_block_drafter(start: Start, options: DistillConfig) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     groups = DrafterConfig, DistillConfig, DataConfig, TrainConfig
-    flags = cli.Flags(__doc__, *groups, argv=argv, defaults=DISTILLING)
+    flags = Flags(__doc__, *groups, argv=argv, defaults=DISTILLING)
     require("mtp_weight" not in flags.values, "--mtp-weight is for train.py; here the drafter's loss is the only one")
     options, kind = flags.build(DistillConfig), flags.build(DrafterConfig).drafter
     if kind != "mtp" and "out" not in flags.values:
@@ -249,4 +249,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -2,6 +2,7 @@
 
     python evaluate.py --ckpt bundled --draft mtp ngram dflash
     python evaluate.py --draft mtp my_drafter.py --block-size 2 4 8 --temperature 0 1
+    python evaluate.py --draft-length 1 2 4 auto --verify rejection block
     python evaluate.py --draft checkpoints/dflash/step-*.pt
     python evaluate.py --draft checkpoints/dflash --baselines
     python evaluate.py --ckpt HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
@@ -12,42 +13,42 @@ Each sample is saved as it finishes. After an interruption the same command carr
 
 from dataclasses import asdict, replace
 from datetime import datetime
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import cli
+from support.cli import Flags, run_script
 
 from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
-from console import note, printable, progress_bar
-from dataio import checkpoint
+from dataio import checkpoint, synthetic
 from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_block_drafter, is_hugging_face
 from dataio.prompts import parse_template_options, tokenise_prompt
 from dataio.saving import locked
-from decoding.interfaces import UserDrafter
+from decoding.interfaces import as_drafter
 from decoding.thinking import starts_in_thought
 from engines import Job
 from evaluation import conditions, report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for, spread
-from evaluation.results import PLAIN, Journal, Subject, block_size, open_journal, write_result
+from evaluation.results import PLAIN, Journal, Subject, Trial, block_size, open_journal, write_result
 from evaluation.stopwatch import Stopwatch
 from generate import DRAFTERS, Generator
+from support.console import note, printable, progress_bar
+
+DRAFT_LENGTH = 4  # unless a flag or a block drafter says otherwise
 
 
 def timed_turn(generator: Generator, ids: list[int], index: int, options: dict[str, Any]) -> dict[str, Any]:
-    make_drafter = generator.drafter
-    with Stopwatch() as watch:
-        watch.replace(generator, "drafter", lambda *args: watch.drafting(make_drafter(*args)))
-        watch.replace(generator.runner, "step", watch.timed("verify_seconds", generator.runner.step))
-        completion = generator.stream(ids, index, **options)
-        completion.tokens = watch.after_prefill(completion.tokens)
-        meta = completion.finish()
+    completion = generator.stream(ids, index, **options)
+    stopwatch = Stopwatch()
+    completion.readers.append(stopwatch)
+    meta = completion.finish()
     return {
         "drafter": options.get("draft"),
         "block_size": block_size(options.get("draft_length")),
         **{key: meta[key] for key in ("text", "ids", "finish_reason", "seconds", "warning") if key in meta},
         "starts_in_thought": starts_in_thought(ids, completion.cfg, generator.tokenizer),
-        **watch.seconds,
+        **asdict(stopwatch),
         "drafted": [drafted for _, drafted, _ in completion.rounds],
         "accepted": [accepted for _, _, accepted in completion.rounds],
         "rounds": completion.rounds,
@@ -55,11 +56,10 @@ def timed_turn(generator: Generator, ids: list[int], index: int, options: dict[s
 
 
 def answer(
-    generator: Generator, subject: Subject, benchmark: str, question: Question, index: int,
-    sampling: dict[str, Any], speculation: dict[str, Any],
-) -> dict[str, scoring.Sample] | None:  # fmt: skip
+    generator: Generator, subject: Subject, benchmark: str, question: Question, index: int, sampling: dict[str, Any]
+) -> dict[str, scoring.Sample] | None:
     """Plain decoding and each drafter in turn, so that a drifting clock treats all alike. None if it does not fit."""
-    runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.drafts)}
+    runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.trials)}
     for _ in question.turns:
         answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
         request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
@@ -67,7 +67,7 @@ def answer(
         if len(ids) >= generator.context:
             return None
         for name, turns in runs.items():
-            options = sampling if name == PLAIN else sampling | subject.speculation(name, speculation)
+            options = sampling if name == PLAIN else sampling | subject.trials[name]._asdict()
             turns.append({"prompt": request} | timed_turn(generator, ids, index, options))
     return runs
 
@@ -92,7 +92,7 @@ def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
     """Each drafter to run, with the drafts in its block if it has one."""
 
     def longest(name: str) -> int | None:
-        return UserDrafter(generator.drafter(name, capacity=2)).longest
+        return as_drafter(generator.drafter(name, capacity=2)).longest
 
     names = list(cfg.draft or [generator.default_drafter])
     if cfg.baselines:
@@ -104,31 +104,54 @@ def line_up(generator: Generator, cfg: EvalConfig) -> dict[str, int | None]:
     return {name: longest(name) for name in names}
 
 
-def subject_for(model: str, generator: Generator, cfg: EvalConfig, length: str | int | None) -> Subject:
-    """Loads, checks and warms up the drafters before any clock starts. `length` is that of --draft-length."""
-    launcher, chat = generator.launcher, bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
+def trials_of(draft: str, longest: int | None, cfg: EvalConfig) -> dict[str, Trial]:
+    """Each length with each rule, under a name that says what sets it apart."""
+    for size in cfg.block_sizes:
+        most = (longest or size) + 1
+        require(size <= most, f"--block-size {size} is more than {draft} can draft; lower it to {most} or less")
+    lengths = cfg.draft_lengths or [longest or DRAFT_LENGTH]
+    trials = {}
+    for length, rule in product(lengths, cfg.rules):
+        name = draft
+        if len(lengths) > 1:
+            name += f"@{block_size(length) or 'auto'}"
+        if len(cfg.rules) > 1:
+            name += f"/{rule}"
+        trials[name] = Trial(draft, length, rule)
+    return trials
+
+
+def subject_for(model: str, generator: Generator, cfg: EvalConfig) -> Subject:
+    """Loads, checks and warms up the drafters before any clock starts."""
+    chat = bool(generator.tokenizer.chat_template) if cfg.chat is None else cfg.chat
     require(chat or not cfg.template_option, "--template-option needs a chat template in use; leave it out")
-    about = {"engine": generator.engine, "quantize": launcher.quantize, "template_options": parse_template_options(cfg)}
-    subject = Subject(model, chat, about | {"precision": conditions.precision(generator.runner, launcher)})
+    about = {
+        "engine": generator.target_engine.name,
+        "quantize": generator.launcher.quantize,
+        "template_options": parse_template_options(cfg),
+        "precision": conditions.precision(generator.target_engine),
+        "spread": cfg.spread,
+    }
+    subject = Subject(model, chat, about)
+    most_drafts = max((int(length) for length in cfg.draft_length if length != "auto"), default=1)
     for draft, longest in line_up(generator, cfg).items():
-        for size in cfg.block_sizes:
-            most = (longest or size) + 1
-            require(size <= most, f"--block-size {size} is more than {draft} can draft; lower it to {most} or less")
-        generator.stream(
-            "Hello", draft=draft, max_new_tokens=4, draft_length=length if block_size(length) else 1
-        ).finish()
-        runner = generator.runner if draft == "mtp" else generator.draft_models.get(draft)
-        subject.precisions[draft] = conditions.precision(runner, launcher) if runner else None
+        subject.trials |= trials_of(draft, longest, cfg)
+        generator.stream("Hello", draft=draft, max_new_tokens=4, draft_length=most_drafts).finish()
+        engine = generator.target_engine if draft == "mtp" else generator.draft_models.get(draft)
+        subject.precisions[draft] = conditions.precision(engine) if engine else None
         if draft != "mtp" and subject.precisions[draft] == "int8":
             note(f"{draft} is rounded to int8, which may lower its accepted length; --draft-as-stored turns that off")
-        if len(cfg.block_sizes) > 1:
-            subject.lengths |= {f"{draft}@{size}": size - 1 for size in cfg.block_sizes}
-            subject.drafts |= {f"{draft}@{size}": draft for size in cfg.block_sizes}
-        else:
-            subject.drafts[draft] = draft
-            if longest and not (cfg.block_size or length):
-                subject.lengths[draft] = longest
-    return replace(subject, about=subject.about | conditions.machine(generator.device))
+    subject.about |= conditions.machine(generator.device)  # last, as it lists the libraries that were loaded
+    return subject
+
+
+def note_unlike_stories(model: str, trained_on: str) -> None:
+    """A model drafts and writes badly on prompts that are unlike its text, and the figures then mislead."""
+    if not trained_on.endswith((checkpoint.BUNDLED_TRAINED_ON, synthetic.DESCRIPTION)):
+        note(
+            f"note: the prompts are the built-in story openings, but {printable(model)} was trained on "
+            f"{printable(trained_on)}; to measure on such text, give --benchmarks a .txt file of prompts"
+        )
 
 
 def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
@@ -142,16 +165,19 @@ def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
 
 
 def write_results(
-    subjects: list[Subject], benchmarks: dict[str, list[Question]], journal: Journal, settings: dict[str, Any],
-    finished: bool,
-) -> None:  # fmt: skip
-    rows, pairs = [], [(subject, drafter) for subject in subjects for drafter in subject.drafts]
+    subjects: list[Subject], benchmarks: dict[str, list[Question]], journal: Journal, finished: bool
+) -> None:
+    rows = []
+    runs = [(subject, run) for subject in subjects for run in subject.trials]
     with locked(journal.path.with_name(".results.lock")):  # so that no other evaluation takes the same names
         for scratch in journal.path.parent.glob("eval-*.partial"):  # a killed one's
             scratch.unlink()
         stem = fresh_stem(journal.path.parent)
-        for number, pair in enumerate(pairs, start=1):
-            rows += write_result(*pair, benchmarks, journal, settings, str(stem) + f"-{number}" * (len(pairs) > 1))
+        for number, (subject, run) in enumerate(runs, start=1):
+            numbered = f"{stem}-{number}" if len(runs) > 1 else str(stem)
+            rows += write_result(subject, run, benchmarks, journal, numbered)
+        report.write_csv(rows, Path(f"{stem}.csv"))
+        note(f"wrote {stem}.csv")
         report.chart(rows, Path(f"{stem}.png"))
         if finished:  # last, so that after a failure above the same command finds the samples
             journal.path.rename(f"{stem}-samples.jsonl")
@@ -160,58 +186,84 @@ def write_results(
     print(report.table(rows))
 
 
+def identity_of(
+    cfg: EvalConfig,
+    models: list[str],
+    load: dict[str, Any],
+    samplings: list[dict[str, Any]],
+    benchmarks: dict[str, list[Question]],
+) -> tuple[object, ...]:
+    """All that the samples depend on. A part is added only where it matters, so that older journals are found."""
+    length = (cfg.draft_lengths or [DRAFT_LENGTH])[0]
+    settings = samplings[0] | {"draft_length": length, "verify": cfg.rules[0], "block_size": block_size(length)}
+    ages = [changed_at(name) for name in (*models, *cfg.draft)]
+    identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
+
+    files = [name for name in cfg.draft if name not in DRAFTERS]
+    if cfg.baselines or any(name.endswith(".py") or is_block_drafter(name) for name in files):
+        identity += (cfg.baselines, bool(cfg.draft_lengths))
+    temperatures = [sampling["temperature"] for sampling in samplings]
+    systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
+    for part in [
+        (temperatures[1:], cfg.block_sizes[1:], systems, cfg.template_option),
+        (cfg.draft_length[1:], cfg.rules[1:]),
+    ]:
+        if any(part):
+            identity += part
+    return identity
+
+
+def run_benchmark(
+    generator: Generator,
+    subject: Subject,
+    name: str,
+    questions: list[Question],
+    sampling: dict[str, Any],
+    journal: Journal,
+) -> None:
+    for index, question in enumerate(progress_bar(questions, desc=printable(name), unit="prompt")):
+        key = subject.key(name, index)
+        if key not in journal.done:
+            runs = answer(generator, subject, name, question, index, sampling)
+            about = {"model": subject.name, "benchmark": name, "index": index, "temperature": sampling["temperature"]}
+            journal.add(key, runs, generator.target_engine.name, **about, **asdict(question))
+
+
 def main(argv: list[str] | None = None) -> None:
-    flags = cli.Flags(__doc__, EvalConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
-    cfg, length = flags.build(EvalConfig), flags.values.get("draft_length")
+    flags = Flags(__doc__, EvalConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
+    cfg = flags.build(EvalConfig)
     temperatures = list(dict.fromkeys(cfg.temperature or [SampleConfig.temperature]))
     common = SampleConfig(**{name: value for name, value in flags.given(SampleConfig).items() if name != "temperature"})
     samplings = [asdict(replace(common, temperature=temperature)) for temperature in temperatures]
     load = {name: value for name, value in flags.given(LoadConfig).items() if name != "ckpt"}
-    require(not cfg.block_size or length is None, "give --block-size or --draft-length, not both")
-    shared = flags.values.get("draft_length", (cfg.block_sizes or [5])[0] - 1)
-    speculation = {"draft_length": shared, "verify": flags.values.get("verify", "rejection")}
-    SpecConfig(**speculation)
-    settings = samplings[0] | speculation | {"block_size": block_size(shared)}
-
     benchmarks = {name: choose_questions(name, cfg) for name in cfg.benchmarks or ["stories"]}
-    models, out = list(dict.fromkeys(cfg.ckpt or [default_model()])), Path(cfg.out).expanduser()
-    # Each later part is added only where it matters, so that an older version's journal is still found.
-    ages = [changed_at(name) for name in (*models, *cfg.draft)]
-    identity: tuple[object, ...] = (models, cfg.draft, cfg.chat, load, settings, benchmarks, ages)
-    if cfg.baselines or any(
-        name.endswith(".py") or is_block_drafter(name) for name in cfg.draft if name not in DRAFTERS
-    ):
-        identity += (cfg.baselines, bool(cfg.block_size or length))
-    systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
-    later = (temperatures[1:], cfg.block_sizes[1:], systems, cfg.template_option)
+    models = list(dict.fromkeys(cfg.ckpt or [default_model()]))
+    counts = {"temperature": len(temperatures), "block_size": len(cfg.draft_lengths), "verify": len(cfg.rules)}
+    swept = tuple(setting for setting, count in counts.items() if count > 1)
 
     turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)
-    runs_each = len(samplings) * (1 + max(1, len(cfg.draft)) * max(1, len(cfg.block_sizes)))
-    job = Job(requests=turns * runs_each, tokens=common.max_new_tokens)
-    subjects, finished = [], False
-    with open_journal(out, identity + later if any(later) else identity) as journal:
+    trials = max(1, len(cfg.draft)) * max(1, len(cfg.draft_lengths)) * len(cfg.rules)
+    job = Job(requests=turns * len(samplings) * (1 + trials), tokens=common.max_new_tokens)
+    subjects = []
+    finished = False
+    with open_journal(Path(cfg.out).expanduser(), identity_of(cfg, models, load, samplings, benchmarks)) as journal:
         try:
             for model in models:
                 generator = Generator.load(model, job=job, **{"engine": journal.engines.get(model)} | load)
-                first = subject_for(model, generator, cfg, length)
+                base = subject_for(model, generator, cfg)
+                if "stories" in benchmarks:
+                    note_unlike_stories(model, generator.checkpoint.get("trained_on", "other text"))
                 for sampling in samplings:
-                    swept = (sampling["temperature"],) if len(samplings) > 1 else ()
-                    subject = replace(first, about=first.about | sampling | {"spread": cfg.spread}, swept=swept)
+                    subject = replace(base, about=sampling | base.about, swept=swept)
                     subjects.append(subject)
                     for name, questions in benchmarks.items():
-                        for index, question in enumerate(progress_bar(questions, desc=printable(name), unit="prompt")):
-                            if subject.key(name, index) not in journal.done:
-                                runs = answer(generator, subject, name, question, index, sampling, speculation)
-                                journal.add(
-                                    subject.key(name, index), runs, generator.engine, model=model, benchmark=name,
-                                    index=index, temperature=sampling["temperature"], **asdict(question),
-                                )  # fmt: skip
+                        run_benchmark(generator, subject, name, questions, sampling, journal)
                 del generator  # before the next model needs the memory
             finished = True
         finally:
             if journal.done and subjects:
-                write_results(subjects, benchmarks, journal, settings, finished)
+                write_results(subjects, benchmarks, journal, finished)
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -7,25 +7,23 @@ python export.py --format merged --draft checkpoints/lora-inject    # a drafter 
 """
 
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import cli
+from support.cli import Flags, run_script
+
 import tokenizers
 import torch
 from torch import Tensor
 
 from config import ExportConfig, ModelConfig, UserError, require
-from console import need, note, printable
 from dataio import checkpoint, drafter_file
 from dataio.chat_template import ESCAPED_END
 from dataio.loading import default_model, open_model
-from dataio.saving import locked, writing
+from dataio.saving import creating
 from dataio.tokenizer import END_OF_TEXT, Tokenizer
 from model import DeepSeekFlashMini
+from support.console import need, note, printable
 from zoo.deepseek_hf import hf_config, hf_name, to_hf
 from zoo.stock import changed_arithmetic, changed_weights
 
@@ -149,24 +147,6 @@ def write_gguf(
     writer.close()
 
 
-@contextmanager
-def creating(out: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then becomes `out`, whole or not at all. Nothing is ever replaced."""
-    scratch = out.parent / f".{out.name}.export"
-    with locked(out.parent / f".{out.name}.lock", f"another export is writing {out}"), writing(out):
-        free = not out.exists() or out.is_dir() and not any(out.iterdir())
-        require(free, f"{out} exists already; remove it or choose another --out")
-        shutil.rmtree(scratch, ignore_errors=True)  # a killed export's
-        scratch.mkdir()
-        try:
-            yield scratch / out.name
-            if out.is_dir():
-                out.rmdir()
-            (scratch / out.name).rename(out)
-        finally:
-            shutil.rmtree(scratch)
-
-
 def export(ckpt: str, format: str, out: Path) -> None:
     model, tokenizer, contents = open_model(ckpt)
     if not isinstance(model, DeepSeekFlashMini):
@@ -208,7 +188,7 @@ def merge(ckpt: str | None, draft: str, out: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    cfg = cli.Flags(__doc__, ExportConfig, argv=argv).build(ExportConfig)
+    cfg = Flags(__doc__, ExportConfig, argv=argv).build(ExportConfig)
     require(cfg.draft or cfg.format != "merged", "--format merged and --draft go together; give both")
     require(not cfg.draft or cfg.format != "gguf", "--format gguf is for models; with --draft, use hf or merged")
     name = {"hf": "drafter" if cfg.draft else "hf", "gguf": "model.gguf", "merged": "merged.pt"}[cfg.format]
@@ -223,4 +203,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

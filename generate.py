@@ -8,346 +8,274 @@
 
 A model can score five tokens in little more time than one. So a cheap drafter guesses ahead, the
 model checks all the guesses in one pass, and a rule keeps just so many of them that the text has
-exactly the distribution it would have had anyway. Below, p is the distribution of the model, which
-is called the target, and q is the drafter's.
-
-Both loops are made of four things, each in a short file in decoding/:
-
-    engine.step     a forward pass: model.py's `forward_trunk`, or a faster equivalent   engine.py
-    history         the prompt and the tokens so far, with the sampling settings         history.py
-    probabilities   penalties, temperature, top-k and top-p: logits to a distribution    probabilities.py
-    rng             `choose` draws a token from weights, and `flip` tosses a coin        randomness.py
-
-A step returns hidden states [1, s, d] and `n_logits` rows of logits. `top` lets it return only each row's top-k.
+exactly the distribution it would have had anyway. The model is then called the target. Its
+distribution is p, and the drafter's is q.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
-import cli
-import torch
+from support.cli import run_script
 
-from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
-from console import note
-from dataio.checkpoint import Checkpoint
-from dataio.loading import default_model, open_model
-from dataio.prompts import encode_prompt, given_prompts, note_hints, opening, opens_chat, parse_template_options
-from dataio.tokenizer import Tokenizer
-from decoding.chat import Chat, converse
-from decoding.compare import compare
-from decoding.completion import Completion
-from decoding.display import Trace, note_draft_hint, output, show, summary
-from decoding.drafter_script import drafter_class
-from decoding.drafters import BlockDrafter, ModelDrafter, NgramDrafter, drafter_for
-from decoding.engine import Engine, LanguageModel, Shape, States, as_engine
+import numpy as np
+
+from config import require
+from decoding.drafters import NgramDrafter
+from decoding.engine import Engine, Model, Rows, States, as_engine
 from decoding.history import History
-from decoding.interfaces import Carry, Distribution, Drafter, Model, Round, Rule, UserDrafter
-from decoding.pace import Pace, choose_pace
+from decoding.interfaces import Distribution, Drafter, Pace, Round, Rule, Watcher, as_drafter
 from decoding.probabilities import TargetDistributions, probabilities
-from decoding.randomness import Randomness, SharedNoise
-from decoding.rules import block_rule, match_rule, residual, topp_rule
-from decoding.stand_ins import PrefixCache, Scorer
-from decoding.text_drafter import TextDrafter
-from devices import pick_device
-from engines import Job, Launcher, command_job, decoding_device
-from zoo.blocks import BlockNetwork
+from decoding.randomness import Randomness
+from decoding.rules import block_rule, match_rule, topp_rule
+from generation import BaseGenerator, Lesson, run_command
+from generation import load_model as load_model
+
+# Read docs/11-the-obvious-version.md first. It is this file without caches, and with one MTP module.
+# Both loops here are made of four things:
+#
+#   engine          runs the model: `step` is model.py's `forward_trunk`, and `mtp_step` its `mtp_forward`.
+#                   They take lists, and return `States` [1, s, d] and `Rows` of logits [rows, vocabulary].
+#                   `step` gives rows for the last `n_logits` tokens, and `mtp_step` for the last token alone.
+#   history         the prompt and the tokens so far, with the sampling settings         decoding/history.py
+#   probabilities   penalties, temperature, top-k and top-p: logits to a distribution    decoding/probabilities.py
+#   rng             `choose(weights, position)` draws a token, and `flip(chance)` tosses a coin
+#
+# decoding/interfaces.py says what a drafter, a rule and a pace are. Two arguments below change no distribution:
+#
+#   position        how many tokens precede the one being drawn. Plain decoding seeds each draw by it, so that
+#                   `--verify match` can repeat the draw and write the very same text. Other rules ignore it.
+#   top             the top-k setting. It lets the engine return the k best logits in place of a whole row.
 
 # ---- Plain decoding ----------------------------------------------------------------------------
 
 
 def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[int]:
-    """One pass for each token; the first also reads the prompt. The caller decides when to stop.
-
-    The sampling noise is seeded by the token's position, so that `--verify match` can repeat each draw.
-    """
+    """One pass for each token; the first also reads the prompt. The caller decides when to stop."""
     engine = as_engine(model)
     cache = engine.new_cache(history.capacity)
     while True:
-        _, logits = engine.step(history.tokens[cache.length :], cache, n_logits=1, top=history.top)
-        token = rng.choose(probabilities(logits[0], history), len(history))
+        unread = history.tokens[cache.length :]
+        _, logits = engine.step(unread, cache, n_logits=1, top=history.top)
+        p = probabilities(logits[0], history)
+        token = rng.choose(p, position=len(history))
         history.append(token)
         yield token
 
 
-# ---- Speculative decoding ----------------------------------------------------------------------
+# ---- The rule (Leviathan et al., arXiv:2211.17192; Chen et al., arXiv:2302.01318) --------------
+
+
+def residual(p: Distribution, q: Distribution) -> Distribution:
+    """How far accepted drafts fall short of p, for each token. It is not normalised, as `choose` does that."""
+    return np.maximum(p - q, 0.0)
 
 
 def rejection_rule(
     drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
 ) -> tuple[int, int]:
-    """How many drafts to keep, and the token that follows them.
+    """How many drafts to keep, and the token that follows them. The first draft stands at `position`.
 
     A token x is drafted with chance q(x) and then kept with chance min(1, p(x) / q(x)), which makes
     min(p(x), q(x)). That falls short of p(x) by max(p(x) - q(x), 0), and drawing from this residual after
     a rejection supplies exactly the shortfall. So x comes out with chance p(x), whatever q is.
     """
     for i, draft in enumerate(drafts):
-        if not rng.flip(p[i][draft] / q[i][draft]):
-            rest = residual(p[i], q[i])  # empty only if p and q differ by rounding alone
-            return i, rng.choose(rest if rest.max() > 0 else p[i], position + i)
-    return len(drafts), rng.choose(p[-1], position + len(drafts))  # all were kept, and p has one row more
+        if rng.flip(p[i][draft] / q[i][draft]):
+            continue
+        weights = residual(p[i], q[i])
+        if weights.max() == 0:  # p and q differ by rounding alone
+            weights = p[i]
+        return i, rng.choose(weights, position + i)
+    # All were kept. The same pass also scored the token after the last draft, so that one is free.
+    return len(drafts), rng.choose(p[-1], position + len(drafts))
+
+
+# ---- The drafter (DeepSeek-V3, arXiv:2412.19437) -----------------------------------------------
+
+
+class ModuleMemory:
+    """What one MTP module remembers. It has a cache row for each pair (state, token) that it has read."""
+
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        self.cache = engine.new_cache(capacity, mtp=True)
+        self.verified_rows = 0  # how many rows used no draft of this round; `observe` keeps just these
+        self.outputs: list[States] = []  # its own state at each row, for the next module to read
 
 
 class MTPDrafter(Drafter):
-    """The model drafts for itself. Each draft comes from the next MTP module, or from the last one there is.
+    """The model drafts for itself. An MTP module reads a state and the token after it, and predicts one more.
 
-    With one module and the tokens A B C, the trunk has given states for A and B. The module reads
-    (A's state, B) and (B's state, C), and drafts D. Then it reads (its own last state, D), and so on.
-    If D is accepted and X follows it, the next round starts by reading (C's state, D) and (D's state, X).
-    A further module would read the states of the one before it, with the tokens one further on.
+    Capitals are tokens, h is a state of the trunk, and g a state of the module. Say the text is A B C.
+    The trunk has read A and B. It has not read C, the newest token, so there is no hC yet.
+
+        the module reads    (hA, B) (hB, C)     (gB, D)     (gC, E)
+        and gives the state   gA      gB          gC          gD
+        and drafts                    D           E           F
+
+    For E it should have had hC, and makes do with its own gB. Now the target reads C D E F, accepts D, and
+    puts X in the place of E. That gives the true hC and hD. So the rows (gB, D) and (gC, E) are both dropped,
+    although D was right, and the next round starts by reading (hC, D) (hD, X).
+
+    Most models have one module. With more, each gives one draft, and only the last goes on as above.
+    The second reads the first's states, with tokens one further on: (gA, C) (gB, D), to draft E.
+    Its row (gB, D) read a draft, so it is dropped too, and read again in the next round.
     """
+
+    built_in = True  # a drafter of your own leaves this out, and is then wrapped by `as_drafter`
 
     def __init__(self, model: Model, capacity: int) -> None:
         require(model.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
-        self.model = as_engine(model)
-        self.cost = self.model.cost(1, mtp=True)
-        self.caches = [self.model.new_cache(capacity, mtp=True) for _ in range(model.cfg.n_mtp)]
-        # For each module, the state that it reads at each position. The first module's are the trunk's.
-        self.inputs: list[list[States]] = [[] for _ in self.caches]
+        self.engine = as_engine(model)
+        self.cost = self.engine.cost(1, mtp=True)  # the time that a draft takes, for the pace
+        self.trunk_states: list[States] = []  # one for each token but the newest
+        self.modules = [ModuleMemory(self.engine, capacity) for _ in range(model.cfg.n_mtp)]
 
     def observe(self, hidden: States) -> None:
-        # Drop the cache rows that came from drafts, even accepted ones: they are made again from the trunk's states.
-        # The rows before them number len(inputs[0]), less one for each token that a deeper module reads ahead.
-        for depth, cache in enumerate(self.caches):
-            cache.length = min(cache.length, max(0, len(self.inputs[0]) - depth))
-        self.inputs[0].extend(hidden[0])
+        """After each pass of the target, take its states [1, s, d] for the tokens that it read and kept."""
+        self.trunk_states.extend(hidden[0])
+        for module in self.modules:
+            module.cache.length = module.verified_rows
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        """The loop appends each draft to `history` before it asks for the next."""
-        if not self.inputs[0]:  # a prompt of one token has left no state to draft from
+        """Yield drafts for as long as the caller asks, each with the distribution q that it was drawn from.
+
+        At each `yield` the caller appends the draft to `history`. That is how the next prediction gets
+        it as its newest token, and how penalties come to count it. After verifying, the caller removes
+        the drafts that were not kept.
+        """
+        if not self.trunk_states:  # a prompt of one token has left no state to draft from
             return
-        for depth, cache in enumerate(self.caches):
-            cached = cache.length
-            hidden, q = self.predict(self.inputs[depth][cached:], history, depth)
-            if depth + 1 < len(self.caches):
-                self.inputs[depth + 1][cached:] = hidden[0]
-            yield rng.choose(q, len(history)), q
-        while True:  # out of modules: the last one's own output stands in for the state it should get
-            hidden, q = self.predict([hidden[0, -1]], history, depth)
-            yield rng.choose(q, len(history)), q
 
-    def predict(self, states: list[States], history: History, depth: int) -> tuple[States, Distribution]:
-        """Run one module on these states, paired with as many of the newest tokens."""
+        # One draft from each module, which first catches up on the states that it has not read.
+        inputs = self.trunk_states
+        for depth, module in enumerate(self.modules):
+            start = module.cache.length
+            outputs, q = self.predict(depth, inputs[start:], history)
+            module.outputs[start:] = outputs
+            # This round has made `depth` drafts so far, and the module's last `depth` rows have just read them.
+            module.verified_rows = max(0, module.cache.length - depth)
+            yield rng.choose(q, position=len(history)), q
+            inputs = module.outputs
+
+        # Further drafts come from the last module, which reads its own newest state.
+        last = len(self.modules) - 1
+        while True:
+            outputs, q = self.predict(last, outputs[-1:], history)
+            yield rng.choose(q, position=len(history)), q
+
+    def predict(self, depth: int, states: list[States], history: History) -> tuple[list[States], Distribution]:
+        """Run a module on these states. The last state pairs with the newest token, and so on backwards."""
         tokens = history.tokens[-len(states) :]
-        hidden, logits = self.model.mtp_step(states, tokens, self.caches[depth], depth, history.top)
-        return hidden, probabilities(logits[0], history)
-
-    def resume(self, earlier: "MTPDrafter", carry: Carry) -> None:
-        """For a chat's next turn, keep the cache rows whose tokens, up to depth + 1 further on, are unchanged."""
-        self.caches = [carry(old, self.caches[depth], depth + 1) for depth, old in enumerate(earlier.caches)]
-        self.inputs[1:] = earlier.inputs[1:]
+        cache = self.modules[depth].cache
+        outputs, logits = self.engine.mtp_step(states, tokens, cache, depth, top=history.top)
+        return list(outputs[0]), probabilities(logits[0], history)
 
 
-def adapted(drafter: Drafter) -> Drafter:
-    """A user's own drafter is wrapped, so that it gets tensors on every engine and needs only two methods."""
-    built_in = type(drafter) in (MTPDrafter, NgramDrafter, ModelDrafter, TextDrafter, BlockDrafter, UserDrafter)
-    return drafter if built_in else UserDrafter(drafter)
+# ---- The round ---------------------------------------------------------------------------------
+
+
+@dataclass
+class Speculation:
+    """One request. Each of its rounds has two halves, `draft` and `verify`, with a pass of the target between them.
+
+    Between rounds, the target has read every token but the newest, and the drafter has observed those states.
+    """
+
+    engine: Engine
+    history: History
+    rng: Randomness
+    drafter: Drafter
+    rule: Rule
+    pace: Pace  # how many drafts to ask for: --draft-length, or a number chosen from how recent rounds went
+    watchers: Sequence[Watcher] = ()  # are shown each round, to count or print it
+
+    def __post_init__(self) -> None:
+        self.cache = self.engine.new_cache(self.history.capacity)
+
+    def draft(self) -> list[int]:
+        """Append drafts to the history. Returns what the target must read: the newest token, and then the drafts."""
+        history = self.history
+        # `room` is how many more tokens the request may have, and `verify` adds one of its own.
+        length = min(self.pace.next_length(), history.room - 1)
+        self.start = len(history)
+        self.q: list[Distribution] = []
+        for draft, q in islice(self.drafter.propose(history, self.rng), length):
+            history.append(draft)
+            self.q.append(q)
+        return history.tokens[self.start - 1 :]
+
+    def verify(self, hidden: States, logits: Rows) -> list[int]:
+        """Given a state and a row of logits for each of those tokens, settle the round. Returns the new tokens."""
+        history = self.history
+        drafts = history.tokens[self.start :]
+
+        # p is a list, in which p[j] is `probabilities` after the first j drafts. So p[j] judges drafts[j], and
+        # the last row is for the token after them all. A row is computed only when the rule reads it.
+        p = TargetDistributions(logits, history, self.start, drafts)
+        accepted, token = self.rule(drafts, self.q, p, self.rng, self.start)
+
+        outcome = Round(drafts, self.q, p, accepted, token)
+        self.pace.update(outcome)
+        for watch in self.watchers:
+            watch(outcome)
+
+        # Take back the drafts that were not kept.
+        history.truncate(self.start + accepted)
+        self.cache.length = self.start + accepted
+        self.drafter.observe(hidden[:, : accepted + 1])  # the states of the newest token and of the kept drafts
+        history.append(token)  # now the newest, which the next round's pass reads first
+        return history.tokens[self.start :]
 
 
 def speculative_tokens(
-    model: Model, history: History, rng: Randomness, drafter: Drafter, rule: Rule, pace: Pace,
-    watchers: Sequence[Callable[[Round], None]] = (),
-) -> Iterator[int]:  # fmt: skip
-    """One pass for each round, which gives the accepted drafts and one more token.
+    model: Model,
+    history: History,
+    rng: Randomness,
+    drafter: Drafter,
+    rule: Rule,
+    pace: Pace,
+    watchers: Sequence[Watcher] = (),
+) -> Iterator[int]:
+    """One pass for each round, which gives the accepted drafts and one more token."""
+    engine = as_engine(model)
+    drafter = as_drafter(drafter)
+    speculation = Speculation(engine, history, rng, drafter, rule, pace, watchers)
+    cache = speculation.cache
+    taps = drafter.taps  # the layers whose states it wants; MTP names none, and gets the final states
 
-    Between rounds the cache holds all but the newest token. `pace` says how many drafts to ask for, and a
-    round with none is a plain step. `watchers` are callbacks that count or print each round.
-    """
-    engine, drafter = as_engine(model), adapted(drafter)
-    cache = engine.new_cache(history.capacity)
-    if prefill := history.tokens[cache.length : -1]:
-        drafter.observe(engine.step(prefill, cache, n_logits=0, taps=drafter.taps).hidden)
+    # Read the prompt, except for its last token, so that the first round starts like any other.
+    unread = history.tokens[cache.length : -1]
+    if unread:
+        hidden, _ = engine.step(unread, cache, n_logits=0, taps=taps)
+        drafter.observe(hidden)
 
     while True:
-        # 1. Draft, leaving room for the one token that every round adds by itself.
-        start, q = len(history), []
-        for draft, distribution in islice(drafter.propose(history, rng), min(pace.next_length(), history.room - 1)):
-            history.append(draft)
-            q.append(distribution)
-        drafts = history.tokens[start:]
+        unread = speculation.draft()
+        hidden, logits = engine.step(unread, cache, n_logits=len(unread), taps=taps, top=history.top)
+        yield from speculation.verify(hidden, logits)
 
-        # 2. Score the newest token and all the drafts in one pass. p[j] is `probabilities` after j drafts,
-        # for j from 0 to len(drafts), and is computed when it is first read.
-        hidden, logits = engine.step(history.tokens[start - 1 :], cache, len(drafts) + 1, drafter.taps, history.top)
-        p = TargetDistributions(logits, history, start, drafts)
 
-        # 3. Verify.
-        accepted, token = rule(drafts, q, p, rng, start)
-        outcome = Round(drafts, q, p, accepted, token)
-        for watch in (pace.update, *watchers):
-            watch(outcome)
-
-        # 4. Take the rejected drafts back from the history, the cache and the drafter, and add the new token.
-        history.truncate(start + accepted)
-        cache.length = start + accepted
-        drafter.observe(hidden[:, : accepted + 1])
-        history.append(token)
-        yield from history.tokens[start:]
-
+# ---- The lesson ends here. generation/ loads a model, reads the flags and prints the text. ------
 
 RULES: dict[str, Rule] = {"rejection": rejection_rule, "block": block_rule, "match": match_rule, "topp": topp_rule}
 DRAFTERS: dict[str, Callable[[Model, int], Drafter]] = {"mtp": MTPDrafter, "ngram": NgramDrafter}
 
 
-# ---- From prompt to text -----------------------------------------------------------------------
-
-
-def load_model(path: object, device: str | torch.device = "auto") -> tuple[LanguageModel, Shape, Checkpoint]:
-    """The model, its configuration and the checkpoint's contents."""
-    target = pick_device(device)
-    model, _, checkpoint = open_model(path)
-    return model.to(target), model.cfg, checkpoint
-
-
-class Generator:
-    """A model, its tokenizer and an engine to run it.
+class Generator(BaseGenerator):
+    """Turns prompts into text by the loops above.
 
     for text in Generator.load("bundled").stream("Once upon a time", spec=True):
         print(text, end="")
     """
 
-    def __init__(
-        self, model: LanguageModel, tokenizer: Tokenizer, device: str | torch.device = "auto",
-        max_seq_len: int | None = None, attn_impl: str | None = None, engine: str | None = None,
-        quantize: str | None = None, job: Job | None = None,
-    ) -> None:  # fmt: skip
-        """`job` says how much will be decoded, if that is known. A small job then waits for no compiling."""
-        self.context = model.cfg.max_seq_len if max_seq_len is None else max_seq_len
-        require(2 <= self.context <= model.cfg.max_seq_len, f"max_seq_len must be from 2 to {model.cfg.max_seq_len}")
-        require(tokenizer.vocab_size <= model.cfg.vocab_size, "the tokenizer has more tokens than the model")
-        self.tokenizer, self.device, self.attn_impl = tokenizer, pick_device(device), attn_impl
-        self.launcher = Launcher(engine, self.device, attn_impl, quantize)
-        self.target = model.to(self.device)
-        self.runner = self.launcher.start_target(self.target, job)  # the engine object; `self.engine` is its name
-        self.engine = self.runner.name
-        self.model: Model = self.target if self.engine == "torch" else self.runner  # whichever computes the steps
-        self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
-        self.draft_models: dict[str, Model | BlockNetwork] = {}  # those that --draft has named, loaded once
-        self.draft_scripts: dict[str, Callable[[Model, int], Drafter]] = {}
-        self.checkpoint: Checkpoint = {}
-
-    @classmethod
-    def load(cls, ckpt: object = "bundled", **options: Any) -> "Generator":
-        """`options` are the other fields of `LoadConfig`, and `job`."""
-        job, cfg = options.pop("job", None), LoadConfig(**options)
-        pick_device(cfg.device)  # a wrong one fails before any weights are read
-        model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer, resident=not cfg.quantize)
-        generator = cls(model, tokenizer, decoding_device(cfg, model), None, cfg.attn, cfg.engine, cfg.quantize, job)
-        generator.checkpoint, generator.launcher.draft_as_stored = checkpoint, cfg.draft_as_stored
-        return generator
-
-    def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
-        name, target = str(name or self.default_drafter), model or self.runner
-        if name.endswith(".py") and name not in self.draft_scripts:
-            self.draft_scripts[name] = drafter_class(name)
-        if name in (classes := self.draft_scripts | DRAFTERS):
-            return classes[name](target, capacity)
-        if name not in self.draft_models:
-            self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target)
-        if other := self.launcher.other_tokenizers.get(name):
-            return TextDrafter(self.draft_models[name], other, self.tokenizer)
-        return drafter_for(self.draft_models[name], target, capacity)
-
-    def stream(
-        self, prompt: str | list[dict[str, str]] | list[int], sample: int = 0, trace: bool = False,
-        logprobs: bool = False, template_options: Mapping[str, object] | None = None,
-        prefix: PrefixCache | None = None, **options: Any,
-    ) -> Completion:  # fmt: skip
-        """Complete a text, chat messages or token ids. `options`: see `SampleConfig` and `SpecConfig`."""
-        spec = SpecConfig(**{name: options.pop(name) for name in asdict(SpecConfig()) if name in options})
-        cfg, speculative, verify = SampleConfig(**options), spec.spec or trace, spec.verify or "rejection"
-        ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens, template_options)
-        history = History(ids, min(self.context, len(ids) + cfg.max_new_tokens), cfg, self.tokenizer)
-        mode = "speculative" if speculative else "plain"
-        completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.engine)
-        # A chat's caches grow by doubling, so that they are seldom copied.
-        capacity = min(self.context, 1 << (history.capacity - 1).bit_length()) if prefix else history.capacity
-        drafter = adapted(self.drafter(spec.draft, capacity)) if speculative else None
-        self.runner.prepare(capacity, speculative or bool(prefix))  # a short turn is a step of a few tokens too
-        engine: Engine = prefix.resumed(history, drafter, capacity) if prefix else self.runner
-        if logprobs:
-            engine = completion.scorer = Scorer(engine)
-        if drafter is None:
-            completion.tokens = plain_tokens(engine, history, SharedNoise(cfg.seed, sample))
-            return completion
-
-        if verify == "topp" and sample == 0:
-            note("warning: --verify topp is lossy; its output does not follow the model's distribution")
-        # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
-        rng = (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
-        rule, pace = RULES[verify], choose_pace(spec.draft_length, self.runner, drafter, not cfg.temperature)
-        watchers: list[Callable[[Round], None]] = [completion.count]
-        if trace:
-            watchers.append(printer := Trace(self.tokenizer, verify, completion.rounds))
-            rule = printer.recording(rule)
-        completion.tokens = speculative_tokens(engine, history, rng, drafter, rule, pace, watchers)
-        return completion
-
-    def chat(
-        self, system: str | None = None, template_options: Mapping[str, object] | None = None, **options: Any
-    ) -> Chat:
-        """A conversation, whose `send` is like `stream`. `options` are those of `stream`."""
-        stream = partial(self.stream, **options)
-        return Chat(stream, self.tokenizer, self.context, PrefixCache(self.runner), system, template_options)
-
-    def generate(
-        self, prompt: str | list[Any], max_new_tokens: int = 200, temperature: float = 0.8, top_k: int = 50,
-        top_p: float = 0.95, speculative: bool = False, stream: bool = True, stop_on_eos: bool = True,
-        seed: int | None = None, **options: Any,
-    ) -> tuple[str, dict[str, Any]]:  # fmt: skip
-        """Returns the prompt with its completion, and what --json prints. `stream` prints it as it comes."""
-        seed = int(torch.randint(2**62, ())) if seed is None else seed
-        options = {"spec": speculative, "ignore_eos": not stop_on_eos, **options}
-        completion = self.stream(
-            prompt, max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed,
-            **options,
-        )  # fmt: skip
-        shown = prompt if isinstance(prompt, str) else ""  # messages and ids are not repeated
-        if stream:
-            show(shown, completion)
-        return shown + completion.finish()["text"], completion.meta
+    def lesson(self) -> Lesson:
+        return Lesson(plain_tokens, speculative_tokens, RULES, DRAFTERS)
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = cli.Flags(__doc__, PromptConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
-    ask, load = flags.build(PromptConfig), flags.build(LoadConfig)
-    sampling, spec = flags.build(SampleConfig), flags.build(SpecConfig)
-    if ask.compare:
-        require(spec.verify in (None, "match"), "--compare verifies by the match rule; leave out --verify")
-        require(sampling.max_new_tokens, "--compare needs --max-new-tokens of at least 1")
-        spec = replace(spec, verify="match")
-    prompts, template_options = given_prompts(ask), parse_template_options(ask)
-    load = replace(load, ckpt=load.ckpt or default_model())
-    generator = Generator.load(job=command_job(ask, len(prompts), sampling, spec), **asdict(load))
-    source = f"trained on {generator.checkpoint['trained_on']}"
-    about = f"model: {load.ckpt} ({source}); {generator.engine} engine on {generator.device}"
-    options: dict[str, Any] = asdict(sampling) | {"trace": ask.trace, "logprobs": ask.logprobs}
-    if opens_chat(ask):
-        chat = generator.chat(ask.system, template_options, **options, **asdict(spec))
-        note(about)
-        note_draft_hint(spec, generator.target)
-        return converse(chat, partial(output, ask, ""))
-
-    jobs = ((text, sample) for text in prompts or [generator.checkpoint["prompt"]] for sample in range(ask.num_samples))
-    for i, (prompt, sample) in enumerate(jobs):
-        messages = [*opening(ask.system), {"role": "user", "content": prompt}]
-        request, shown = (messages, "") if ask.chat else (prompt, prompt)
-        completion = generator.stream(request, sample, template_options=template_options, **options, **asdict(spec))
-        if i == 0:
-            note(about)
-            note_hints(ask, generator.tokenizer)
-            note_draft_hint(spec, generator.target)
-        if ask.compare:
-            plain = partial(generator.stream, completion.prompt_ids, sample, **options)
-            speculative = partial(plain, **asdict(spec))
-            compare(plain, speculative, shown, ask.json, one_draft=partial(speculative, draft_length=1))
-        else:
-            output(ask, shown, completion)
-            note(summary(completion.meta))
+    run_command(Generator, __doc__, argv)
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -6,6 +6,8 @@ It is an ordinary pre-norm transformer with three changes, in the order they app
   MoE   an MLP made of many experts, of which each token uses a few
   MTP   a small extra layer that predicts one token further ahead than the main model, called the trunk
 
+MLA is from DeepSeek-V2 (arXiv:2405.04434). The router and MTP are those of DeepSeek-V3 (arXiv:2412.19437).
+
 Shapes use one alphabet:
 
   b  batch         s  new tokens       t  all tokens, cached and new     d  model width
@@ -70,7 +72,8 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     """RoPE: rotate adjacent pairs of x [..., s, r], so that q·k depends only on their distance."""
     cos, sin = rope.unbind(-1)
     even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2).to(x.dtype)
+    pairs = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1)
+    return pairs.flatten(-2).to(x.dtype)
 
 
 class Cache:
@@ -85,7 +88,8 @@ class Cache:
 
     def claim(self, count: int) -> int:
         """Make room for `count` more tokens, and return the position of the first."""
-        start, capacity = self.length, self.rows.shape[-2]
+        start = self.length
+        capacity = self.rows.shape[-2]
         if start + count > capacity:
             raise UserError(f"{start + count} tokens do not fit a cache of {capacity}")
         self.length += count
@@ -93,9 +97,11 @@ class Cache:
 
     def place(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
         """Put new tokens x [b, s, d] after the cached ones: their rotations, their mask and each layer's rows."""
-        start = self.claim(count := x.shape[1])
+        count = x.shape[1]
+        start = self.claim(count)
         require(self.length <= len(rope), f"{self.length} tokens do not fit a context of {len(rope)}")
-        return rope[start : self.length], causal_mask(start, count, x), [*self.rows[..., : self.length, :]]
+        rows_in_use = self.rows[..., : self.length, :]
+        return rope[start : self.length], causal_mask(start, count, x), [*rows_in_use]
 
 
 def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
@@ -104,7 +110,10 @@ def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
     Attention is faster with no mask, and two cases need none. One new token sees everything, and a
     sequence that begins at 0 can use attention's own `is_causal`.
     """
-    return like.new_full((count, start + count), -torch.inf).triu(start + 1) if start and count > 1 else None
+    if start == 0 or count == 1:
+        return None
+    blocked = like.new_full((count, start + count), -torch.inf)
+    return blocked.triu(start + 1)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
@@ -130,7 +139,11 @@ class MLA(nn.Module):
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
-        self.h, self.c, self.n, self.r, self.v = cfg.n_heads, cfg.kv_rank, cfg.nope_dim, cfg.rope_dim, cfg.v_dim
+        self.h = cfg.n_heads
+        self.c = cfg.kv_rank
+        self.n = cfg.nope_dim
+        self.r = cfg.rope_dim
+        self.v = cfg.v_dim
         self.scale = (self.n + self.r) ** -0.5
         self.absorb = False
         # Compressing the query saves parameters. It has no bearing on the cache.
@@ -144,7 +157,8 @@ class MLA(nn.Module):
 
     def forward(self, x: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None) -> Tensor:
         """`rows` [b, t, c + r] is this layer's cache. Its last s rows are written here."""
-        q = self.q_up(self.q_norm(self.q_down(x))).unflatten(-1, (self.h, -1)).transpose(1, 2)
+        q = self.q_up(self.q_norm(self.q_down(x)))
+        q = q.unflatten(-1, (self.h, -1)).transpose(1, 2)  # [b, h, s, n + r]
         q_n, q_r = q.split([self.n, self.r], dim=-1)
         q_r = rotate(q_r, rope)
 
@@ -154,7 +168,8 @@ class MLA(nn.Module):
         else:
             rows[:, -x.shape[1] :] = new_rows
 
-        heads = (self.absorbed if self.absorb else self.naive)(q_n, q_r, rows, mask)  # [b, h, s, v]
+        path = self.absorbed if self.absorb else self.naive
+        heads = path(q_n, q_r, rows, mask)  # [b, h, s, v]
         return self.out(heads.transpose(1, 2).flatten(2))
 
     def cache_rows(self, x: Tensor, rope: Tensor) -> Tensor:
@@ -168,7 +183,8 @@ class MLA(nn.Module):
         expanded = self.kv_up(c).unflatten(-1, (self.h, -1)).transpose(1, 2)  # [b, h, t, n + v]
         k_n, values = expanded.split([self.n, self.v], dim=-1)
         keys = torch.cat([k_n, k_r[:, None].expand(-1, self.h, -1, -1)], dim=-1)
-        return self.attend(torch.cat([q_n, q_r], dim=-1), keys, values, mask)
+        queries = torch.cat([q_n, q_r], dim=-1)
+        return self.attend(queries, keys, values, mask)
 
     def absorbed(self, q_n: Tensor, q_r: Tensor, rows: Tensor, mask: Tensor | None) -> Tensor:
         """The same result by associativity, so that no latent is expanded. Best when s is small.
@@ -239,12 +255,14 @@ class Router(nn.Module):
             groups = biased.unflatten(-1, (cfg.n_groups, -1))
             group_scores = groups.topk(2).values.sum(-1)
             dropped = group_scores.topk(cfg.n_groups - cfg.n_active_groups, largest=False).indices
-            biased = groups.masked_fill(F.one_hot(dropped, cfg.n_groups).any(-2)[..., None], -torch.inf).flatten(-2)
+            is_dropped = F.one_hot(dropped, cfg.n_groups).any(-2)
+            biased = groups.masked_fill(is_dropped[..., None], -torch.inf).flatten(-2)
         chosen = biased.topk(cfg.n_active).indices
         weights = scores.gather(-1, chosen)
         if self.training:
             self.record(scores, chosen)
-        return chosen, weights * (cfg.route_scale / (weights.sum(-1, keepdim=True) + 1e-20))
+        total = weights.sum(-1, keepdim=True) + 1e-20
+        return chosen, weights * (cfg.route_scale / total)
 
     def record(self, scores: Tensor, chosen: Tensor) -> None:
         picks = torch.zeros_like(scores).scatter(-1, chosen, 1.0)
@@ -280,23 +298,27 @@ class MoE(nn.Module):
         chosen, weights = self.router(x)
         tokens = x.flatten(0, 1)  # from here on, s counts the tokens of the whole batch
         mix = self.mix_all if len(tokens) <= self.FEW_TOKENS else self.mix_chosen
-        return self.shared(x) + mix(tokens, chosen.flatten(0, 1), weights.flatten(0, 1).to(x.dtype)).view_as(x)
+        shared = self.shared(x)
+        routed = mix(tokens, chosen.flatten(0, 1), weights.flatten(0, 1).to(x.dtype))
+        return shared + routed.view_as(x)
 
     def mix_all(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Run every expert on every token, and give the unchosen ones a weight of 0."""
-        gate, up, down = self.experts.gate, self.experts.up, self.experts.down
-        dense_weights = weights.new_zeros(len(x), len(gate)).scatter(1, chosen, weights)  # [s, e]
-        return (dense_weights.T[..., None] * swiglu(x, gate, up, down)).sum(0)
+        outputs = self.experts(x)  # [e, s, d]
+        dense_weights = weights.new_zeros(len(x), len(outputs)).scatter(1, chosen, weights)  # [s, e]
+        return (dense_weights.T[..., None] * outputs).sum(0)
 
     def mix_chosen(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Sort the tokens by expert, and give each expert only its own."""
-        gate, up, down = self.experts.gate, self.experts.up, self.experts.down
-        order = chosen.flatten().argsort(stable=True)
-        owners = order // chosen.shape[1]
-        counts = chosen.flatten().bincount(minlength=len(gate)).tolist()
+        experts = self.experts
+        order = chosen.flatten().argsort(stable=True)  # of all s k pairs of a token and an expert
+        owners = order // chosen.shape[1]  # each pair's token
+        counts = chosen.flatten().bincount(minlength=len(experts.gate)).tolist()
         batches = x.index_select(0, owners).split(counts)
-        outputs = torch.cat([swiglu(*expert) for expert in zip(batches, gate, up, down, strict=True)])
-        return torch.zeros_like(x).index_add_(0, owners, outputs * weights.flatten()[order, None])
+        jobs = zip(batches, experts.gate, experts.up, experts.down, strict=True)
+        outputs = torch.cat([swiglu(batch, gate, up, down) for batch, gate, up, down in jobs])
+        weighted = outputs * weights.flatten()[order, None]
+        return torch.zeros_like(x).index_add_(0, owners, weighted)
 
 
 # ---- The layer, the MTP module and the model ---------------------------------------------------
@@ -332,12 +354,21 @@ class MTP(nn.Module):
     def forward(
         self, hidden: Tensor, embedded: Tensor, rope: Tensor, mask: Tensor | None, rows: Tensor | None
     ) -> Tensor:
-        x = self.merge(torch.cat([self.token_norm(embedded), self.hidden_norm(hidden)], dim=-1))
-        return self.norm(self.block(x.to(hidden.dtype), rope, mask, rows))
+        pair = torch.cat([self.token_norm(embedded), self.hidden_norm(hidden)], dim=-1)
+        x = self.merge(pair).to(hidden.dtype)
+        return self.norm(self.block(x, rope, mask, rows))
+
+
+def last_states(hidden: Tensor, count: int | None) -> Tensor:
+    """The last `count` of the states [b, s, d], or as many as there are. None means all."""
+    if count is None:
+        return hidden
+    return hidden[:, max(0, hidden.shape[1] - count) :]
 
 
 class DeepSeekFlashMini(nn.Module):
     rope: Tensor
+    attn_impl: str | None = None  # until `set_attn_impl` is called, training is naive and decoding is absorbed
 
     def __init__(self, cfg: ModelConfig) -> None:
         super().__init__()
@@ -360,19 +391,25 @@ class DeepSeekFlashMini(nn.Module):
         """Run the trunk, which is the model without its MTP modules, on tokens [b, s] that follow a cache.
 
         Returns their final hidden states [b, s, d] and the logits of the last `n_logits` (default: all).
-        With `taps=(2, 5)` the states are instead those after 2 and 5 layers, [b, s, 2, d], as DFlash drafters need.
+        With `taps=(2, 5)` the states are instead those after 2 and 5 layers, [b, s, 2, d], which some drafters read.
         """
         states = [F.embedding(tokens, self.embed.weight)]
         rope, mask, rows = self.place(states[0], cache, len(self.blocks))
         for block, block_rows in zip(self.blocks, rows, strict=True):
             states.append(block(states[-1], rope, mask, block_rows))
         hidden, logits = self.with_logits(self.norm(states[-1]), n_logits)
-        return torch.stack([states[tap] for tap in taps], dim=2) if taps else hidden, logits
+        if taps:
+            hidden = torch.stack([states[tap] for tap in taps], dim=2)
+        return hidden, logits
 
     def mtp_forward(
-        self, hidden: Tensor, next_tokens: Tensor, cache: Cache | None = None, depth: int = 0,
+        self,
+        hidden: Tensor,
+        next_tokens: Tensor,
+        cache: Cache | None = None,
+        depth: int = 0,
         n_logits: int | None = None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         """Run MTP module `depth` on a one-layer cache of its own. Returns what `forward_trunk` does.
 
         Module 0 reads the trunk's state at i with token i + 1, and predicts token i + 2. Each
@@ -380,18 +417,19 @@ class DeepSeekFlashMini(nn.Module):
         """
         rope, mask, (rows,) = self.place(hidden, cache, 1)
         embedded = F.embedding(next_tokens, self.embed.weight)
-        return self.with_logits(self.mtp[depth](hidden, embedded, rope, mask, rows), n_logits)
+        states = self.mtp[depth](hidden, embedded, rope, mask, rows)
+        return self.with_logits(states, n_logits)
 
     def place(self, x: Tensor, cache: Cache | None, layers: int) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
         """As `Cache.place`. With no cache, as in training, the new tokens are the whole sequence."""
         if cache:
             return cache.place(x, self.rope)
-        require(x.shape[1] <= len(self.rope), f"{x.shape[1]} tokens do not fit a context of {len(self.rope)}")
-        return self.rope[: x.shape[1]], causal_mask(0, x.shape[1], x), [None] * layers
+        count = x.shape[1]
+        require(count <= len(self.rope), f"{count} tokens do not fit a context of {len(self.rope)}")
+        return self.rope[:count], causal_mask(0, count, x), [None] * layers
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
-        skipped = 0 if n_logits is None else hidden.shape[1] - n_logits
-        return hidden, self.head(hidden[:, skipped:])
+        return hidden, self.head(last_states(hidden, n_logits))
 
     def new_cache(self, capacity: int, batch: int = 1, mtp: bool = False) -> Cache:
         """An empty cache for the trunk, or for one MTP module. The number of heads plays no part."""
@@ -402,6 +440,7 @@ class DeepSeekFlashMini(nn.Module):
     def set_attn_impl(self, name: str) -> None:
         """Both paths give the same result from the same cache, so this can change at any time."""
         require(name in ("naive", "absorb"), f"the attention path is naive or absorb, not {name!r}")
+        self.attn_impl = name
         for module in self.modules():
             if isinstance(module, MLA):
                 module.absorb = name == "absorb"

@@ -8,29 +8,27 @@ python generate.py --spec
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, replace
 from functools import partial
 
-import cli
+from support.cli import Flags, run_script
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from config import FINE_TUNING, PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, flag, require
-from console import note
-from dataio import checkpoint
-from dataio.chat_template import CHAT_TEMPLATE
+from config import PRESETS, DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig, require
 from dataio.conversations import unmasked
-from dataio.loading import is_hugging_face
-from dataio.tokenizer import Tokenizer, load_tokenizer
 from dataio.tokens import Corpus
-from devices import fast_dtype
 from generate import Generator
 from model import DeepSeekFlashMini
+from support.console import note
+from support.devices import fast_dtype
 from training.distributed import gradient_sync
 from training.fast_loss import head_cross_entropy
-from training.run import Report, Run
-from training.start import LENGTH, Start, sole_run, training_bytes
+from training.prepare import prepare
+from training.report import Report, acceptance_report, load_report
+from training.run import Run
+from training.start import sole_run
 
 OVERFITTING = 0.15  # bits per byte above the best, which is more than an evaluation's noise
 
@@ -38,11 +36,15 @@ OVERFITTING = 0.15  # bits per byte above the best, which is more than an evalua
 
 
 class JointLoss(nn.Module):
-    """Next-token loss + λ MTP loss + α balance loss. A module, so that DDP and compile can wrap it."""
+    """Next-token loss + λ MTP loss + α balance loss, as in DeepSeek-V3 (arXiv:2412.19437).
+
+    It is a module, so that DDP and compile can wrap it.
+    """
 
     def __init__(self, model: DeepSeekFlashMini, cfg: TrainConfig) -> None:
         super().__init__()
-        self.model, self.cfg = model, cfg
+        self.model = model
+        self.cfg = cfg
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """From token windows [b, s + 1]: the loss to minimise, and the next-token loss to report.
@@ -50,23 +52,34 @@ class JointLoss(nn.Module):
         In a conversation, only the answers are trained on. Its other tokens are stored as negative numbers, which
         the loss ignores as targets, and `unmasked` turns back into ids for the input.
         """
-        model, head, tokens = self.model, self.model.head.weight, unmasked(windows)
+        model = self.model
+        tokens = unmasked(windows)
         hidden, _ = model.forward_trunk(tokens[:, :-1], n_logits=0)
         # This is cross_entropy(model.head(hidden), targets), without all the logits in memory at once.
-        main = total = head_cross_entropy(hidden, head, windows[:, 1:])
+        next_token_loss = head_cross_entropy(hidden, model.head.weight, windows[:, 1:])
+        total = next_token_loss
 
         # Each MTP module looks one token further, so it has one position fewer to learn from.
         # Its gradient reaches the trunk too, whose states learn to look past the next token.
         for depth in range(model.cfg.n_mtp):
-            hidden, _ = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 : -1], depth=depth, n_logits=0)
-            loss = head_cross_entropy(hidden, head, windows[:, depth + 2 :])
-            total = total + self.cfg.mtp_weight * loss / model.cfg.n_mtp
+            next_tokens = tokens[:, depth + 1 : -1]
+            hidden, _ = model.mtp_forward(hidden[:, :-1], next_tokens, depth=depth, n_logits=0)
+            mtp_loss = head_cross_entropy(hidden, model.head.weight, windows[:, depth + 2 :])
+            total = total + self.cfg.mtp_weight * mtp_loss / model.cfg.n_mtp
 
         # Each router measured its own imbalance during the passes above.
-        return total + self.cfg.balance_weight * sum(router.imbalance for router in model.routers()), main
+        imbalance = sum(router.imbalance for router in model.routers())
+        return total + self.cfg.balance_weight * imbalance, next_token_loss
 
 
 # ---- The loop, which distill.py uses too -------------------------------------------------------
+
+
+def learning_rate_scale(progress: float, cfg: TrainConfig) -> float:
+    """As `progress` goes from 0 to 1, the rate warms up, holds, and falls in a straight line to zero."""
+    rising = progress / max(cfg.warmup, 1e-9)
+    falling = (1 - progress) / max(cfg.decay, 1e-9)
+    return max(0.0, min(rising, 1.0, falling))
 
 
 def train_step(run: Run, objective: nn.Module) -> float:
@@ -75,16 +88,17 @@ def train_step(run: Run, objective: nn.Module) -> float:
     `run` holds the model, its optimisers, the tokens and the counters. Without torchrun, `rank` is 0,
     `world_size` is 1, and `all_reduce`, the sum over processes, changes nothing.
     """
-    cfg, dist, device = run.cfg, run.dist, run.dist.device
+    cfg = run.cfg
+    dist = run.dist
+    device = dist.device
 
-    # The learning rate warms up, holds, and falls in a straight line to zero.
     # Muon trains the layers' matrices, and AdamW the embedding, the head, the routers and the norms.
-    progress = run.progress(ahead=0.5)  # from 0 to 1, at the middle of this step
-    scale = max(0.0, min(1.0, progress / max(cfg.warmup, 1e-9), (1 - progress) / max(cfg.decay, 1e-9)))
+    scale = learning_rate_scale(run.progress(ahead=0.5), cfg)  # at the middle of this step
     for optimiser, peak in zip(run.optimisers, (cfg.lr, cfg.adam_lr), strict=True):
         for group in optimiser.param_groups:
             group["lr"] = peak * scale
 
+    mixed_precision = fast_dtype(device) == torch.bfloat16
     loads = {router: torch.zeros_like(router.bias) for router in run.routers}
     reported = torch.zeros((), device=device)
     for micro_step in range(cfg.grad_accum):
@@ -95,7 +109,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
 
         # Forward and backward. The gradients add up over the micro-steps.
         with gradient_sync(objective, enabled=micro_step == cfg.grad_accum - 1):
-            with torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) == torch.bfloat16):
+            with torch.autocast(device.type, torch.bfloat16, enabled=mixed_precision):
                 loss, shown = objective(windows)
             (loss / cfg.grad_accum).backward()
         reported += shown.detach() / (cfg.grad_accum * dist.world_size)
@@ -123,8 +137,10 @@ def evaluations_due(run: Run) -> int:
     A short text is learnt by heart long before the first of those, so with early stopping there are
     two more evaluations each time the epochs double, from three epochs on.
     """
-    extra = int(2 * math.log2(max(1, run.epochs / 3))) if run.early_stopping else 0
-    return int(run.progress() * run.cfg.evals) + extra
+    due = int(run.progress() * run.cfg.evals)
+    if run.early_stopping and run.epochs > 3:
+        due += int(2 * math.log2(run.epochs / 3))
+    return due
 
 
 def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], score: str) -> None:
@@ -146,15 +162,15 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
             entry = run.log(loss, report)
 
             # best.pt is the model with the lowest score. last.pt also holds all that --resume needs.
-            if due and float(report[score]) < run.at.best:
-                run.at.best = float(report[score])
+            if due and report[score] < run.at.best:
+                run.at.best = report[score]
                 run.save("best.pt", metrics=entry)
             if due or run.paused:
                 run.save("last.pt", training=run.state())
             if due:
                 run.plot(score)
                 # With early stopping, this ends the run after its next step.
-                run.overfitting = run.epochs > 3 and float(report[score]) > run.at.best + OVERFITTING
+                run.overfitting = run.epochs > 3 and report[score] > run.at.best + OVERFITTING
     note(run.what_next(score))
 
 
@@ -165,92 +181,63 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
 def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
     """Measure the model on held-out text. In conversations, only the answers count.
 
-    val_bpb      bits per byte of text, which unlike loss per token is comparable across tokenizers
-    mtp_accept   Σ min(p, q): the chance that a first draft is accepted, at temperature 1
-    min_load, max_load   the idlest and the busiest expert in any layer, where 1 is an even share
-
-    The model has no dropout, so it stays in training mode, in which routers report their load.
+    docs/training.md explains each figure, and says what is normal. The model has no dropout, so it
+    stays in training mode, in which routers report their load.
     """
     device = model.head.weight.device
-    nats, overlap, drafts = 0.0, 0.0, 0
+    nats = 0.0
+    n_targets = 0
+    overlaps: list[list[Tensor]] = [[] for _ in model.mtp]  # for each module, a draft's chance at each position
     loads = {router: torch.zeros_like(router.bias) for router in model.routers()}
     for windows in data.valid_batches():
-        tokens, scored = unmasked(windows).to(device), (windows >= 0).to(device)
+        tokens = unmasked(windows).to(device)
+        scored = (windows >= 0).to(device)
         for router in loads:
             router.load = torch.zeros_like(router.bias)  # a very short window does not reach every MTP module
+
         hidden, logits = model.forward_trunk(tokens[:, :-1])
-        nats += F.cross_entropy(logits[scored[:, 1:]], tokens[:, 1:][scored[:, 1:]], reduction="sum").item()
+        targets = tokens[:, 1:][scored[:, 1:]]
+        nats += F.cross_entropy(logits[scored[:, 1:]], targets, reduction="sum").item()
+        n_targets += len(targets)
+
+        # A draft from q is accepted with chance Σ min(p, q), where p is the trunk's distribution for the same token.
         for depth in range(min(model.cfg.n_mtp, windows.shape[1] - 2)):
             hidden, draft_logits = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 : -1], depth=depth)
-            if depth == 0:
-                overlap += (
-                    torch.minimum(logits[:, 1:].softmax(-1), draft_logits.softmax(-1))[scored[:, 2:]].sum().item()
-                )
-                drafts += int(scored[:, 2:].sum())
+            p = logits[:, depth + 1 :].softmax(-1)
+            q = draft_logits.softmax(-1)
+            overlap = torch.minimum(p, q).sum(-1)
+            overlaps[depth].append(overlap[scored[:, depth + 2 :]])
+
         for router, load in loads.items():
             load += router.load
 
     require(math.isfinite(nats), "the validation loss is NaN or infinite; start again with a lower --lr")
-    report: Report = {"val_bpb": nats / math.log(2) / data.valid_bytes}
-    if drafts:
-        report["mtp_accept"] = overlap / drafts
-    if shares := [load / load.mean() for load in loads.values() if load.any()]:
-        report |= {"min_load": torch.cat(shares).min().item(), "max_load": torch.cat(shares).max().item()}
-    generator = Generator(model, data.tokenizer, device, attn_impl="naive")
+    chances = [torch.cat(parts) for parts in overlaps if parts]
+    return {
+        "val_loss": nats / max(1, n_targets),
+        "val_bpb": nats / math.log(2) / data.valid_bytes,
+        **acceptance_report([each.mean().item() for each in chances if len(each)]),
+        **load_report(list(loads.values())),
+        "sample": sample(model, data),
+    }
+
+
+def sample(model: DeepSeekFlashMini, data: Corpus) -> str:
+    """A few tokens, for a person to judge by."""
+    generator = Generator(model, data.tokenizer, model.head.weight.device, attn_impl="naive")
     request = [{"role": "user", "content": data.prompt}] if data.has_conversations else data.prompt
-    text = generator.stream(request, max_new_tokens=32).finish()["text"]
-    report["sample"] = data.prompt + (" -> " if data.has_conversations else "") + text
-    return report
-
-
-# ---- From flags to a run -----------------------------------------------------------------------
-
-
-def prepare(flags: cli.Flags) -> tuple[DeepSeekFlashMini, Run]:
-    """The model is new, or that of --init, or with --resume that of the run's own last.pt."""
-    start, choice = Start(flags, flags.build(RunConfig), "train.py"), flags.build(StartConfig)
-    shape, (preset_shape, preset_schedule) = flags.given(ModelConfig), PRESETS[choice.preset]
-    cfg = start.schedule(FINE_TUNING if choice.init and "preset" not in flags.values else preset_schedule)
-    for name in sorted(flags.values.keys() & {"tokenizer", *shape} - {"max_seq_len"}):
-        require(not choice.init, f"{flag(name)} cannot be used with --init, whose checkpoint settles it")
-
-    if path := start.last or choice.init:
-        unsupported = f"{path} is no checkpoint here, and --init does not support Hugging Face models"
-        require(not is_hugging_face(path), f"{unsupported}; give `bundled` or a .pt file")
-        contents = checkpoint.read(path)
-        start.require_memory(training_bytes(ModelConfig.from_dict(contents["config"] | shape), cfg.batch_size))
-        model, tokenizer = checkpoint.unpack(contents, path, **({} if start.last else shape))
-        data = start.load_text(model.cfg.max_seq_len, tokenizer)
-        if data.description not in contents["trained_on"]:
-            data.description = f"{contents['trained_on']}, then {data.description}"
-    else:
-        require(not (choice.tokenizer and "vocab_size" in shape), "give --tokenizer or --vocab-size, not both")
-        model_cfg = replace(preset_shape, **shape)
-        require(model_cfg.max_seq_len > model_cfg.n_mtp, "--max-seq-len must be above --n-mtp")
-        start.require_memory(training_bytes(model_cfg, cfg.batch_size))
-        vocabulary: Tokenizer | int = model_cfg.vocab_size  # a size means that a tokenizer is trained on the text
-        if choice.tokenizer:  # in the form that a checkpoint keeps
-            vocabulary = Tokenizer.from_json(load_tokenizer(choice.tokenizer).to_json(), choice.tokenizer)
-        data = start.load_text(model_cfg.max_seq_len, vocabulary, fit_vocab="vocab_size" not in shape)
-        torch.manual_seed(cfg.seed)
-        model = DeepSeekFlashMini(replace(model_cfg, vocab_size=data.tokenizer.vocab_size))
-
-    if data.has_conversations:
-        data.tokenizer.chat_template = data.tokenizer.chat_template or CHAT_TEMPLATE
-    start.settle(vocab_size=shape.get("vocab_size", model.cfg.vocab_size), **asdict(choice))
-    # No early stopping with --steps or --minutes, or on conversations, whose answers improve after the loss turns.
-    start.settle(early_stopping=not start.last and not data.has_conversations)
-    start.task["early_stopping"] &= not flags.values.keys() & LENGTH
-    return model, start.run(model, data, cfg)
+    meta = generator.stream(request, max_new_tokens=32).finish()
+    separator = " -> " if data.has_conversations else ""
+    return data.prompt + separator + meta["text"]
 
 
 def main(argv: list[str] | None = None) -> None:
     groups = DataConfig, StartConfig, RunConfig, TrainConfig, ModelConfig
-    flags = cli.Flags(__doc__, *groups, argv=argv, defaults=PRESETS["tiny"][1])
+    flags = Flags(__doc__, *groups, argv=argv, defaults=PRESETS["tiny"][1])
     with sole_run(flags.build(RunConfig)):
-        model, run = prepare(flags)
+        model, run = prepare(flags)  # reads the text, and builds or loads the model
         fit(run, JointLoss(model, run.cfg), partial(validate, model), score="val_bpb")
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

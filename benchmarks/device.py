@@ -19,22 +19,23 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import cli
+from support.cli import Flags, run_script
+
 import numpy as np
 import torch
 
 import train
 from benchmarks.audit import Sequence, chi_squared_p_value, exact_probabilities
 from config import LoadConfig, SampleConfig, Settings, UserError, option, require
-from console import progress_bar
 from decoding.engine import Engine, TopK, TorchEngine, narrowed
 from decoding.history import History
 from decoding.probabilities import probabilities, top_k
-from devices import pick_device
 from evaluation.conditions import machine
 from evaluation.prompt_sets import STORIES
 from export import export
 from generate import Generator
+from support.console import progress_bar
+from support.devices import pick_device
 from zoo.llama import Llama, LlamaConfig
 
 PARTS = [20, 1, 5, 1, 9, 65]  # a prompt, plain steps, verify passes, and the case that `model.attention` guards
@@ -85,10 +86,10 @@ def check_greedy(generator: Generator, cpu: Generator, prompts: list[list[int]],
         greedy = partial(generator.stream, prompt, temperature=0, max_new_tokens=cfg.max_new_tokens)
         for ids in (greedy().finish()["ids"], greedy(draft=cfg.draft, draft_length=3).finish()["ids"]):
             text = prompt + ids[:-1]
-            rows = logits_in_parts(cpu.runner, text, [len(text)])[-len(ids) :, : cpu.tokenizer.vocab_size]
+            rows = logits_in_parts(cpu.target_engine, text, [len(text)])[-len(ids) :, : cpu.tokenizer.vocab_size]
             shortfall = (rows.max(1) - rows[range(len(ids)), ids]).max() / np.abs(rows).max()
             same, worst = same + (shortfall == 0), max(worst, shortfall)
-    return bool(worst <= tolerance(generator.runner)), f"{same} of {2 * len(prompts)} texts are the CPU's"
+    return bool(worst <= tolerance(generator.target_engine)), f"{same} of {2 * len(prompts)} texts are the CPU's"
 
 
 def check_distribution(generator: Generator, cpu: Generator, cfg: DeviceConfig) -> Verdict:
@@ -98,7 +99,7 @@ def check_distribution(generator: Generator, cpu: Generator, cfg: DeviceConfig) 
     def next_token(tokens: Sequence) -> np.ndarray:
         text = [*prompt, *tokens]
         history = History(text, len(text), SampleConfig(), cpu.tokenizer)
-        return probabilities(logits_in_parts(cpu.runner, text, [len(text)])[-1], history)
+        return probabilities(logits_in_parts(cpu.target_engine, text, [len(text)])[-1], history)
 
     exact = exact_probabilities(next_token, 3, cpu.tokenizer.eos_ids, floor=5 / cfg.samples)
     sample = partial(generator.stream, prompt, max_new_tokens=3, draft=cfg.draft, draft_length=2)
@@ -158,8 +159,8 @@ def in_transformers(name: str, cpu: Generator, device: torch.device) -> Decoder:
 
     with TemporaryDirectory() as folder:
         dtype = torch.float32
-        if isinstance(cpu.target, Llama):
-            dtype = dtype if device.type == "cpu" else cpu.target.embed.dtype  # as our torch engine computes
+        if isinstance(cpu.target_model, Llama):
+            dtype = dtype if device.type == "cpu" else cpu.target_model.embed.dtype  # as our torch engine computes
         else:
             export(name, "hf", Path(folder, "hf"))
             name = str(Path(folder, "hf"))
@@ -196,7 +197,7 @@ def print_speeds(
 
 
 def main(argv: list[str] | None = None) -> None:
-    cfg = cli.Flags(__doc__, DeviceConfig, argv=argv).build(DeviceConfig)
+    cfg = Flags(__doc__, DeviceConfig, argv=argv).build(DeviceConfig)
     device = pick_device(cfg.device)
     engines = cfg.engines or ("torch", "compiled", *["fused"] * (device.type == "cpu"))
     for engine in engines:
@@ -204,7 +205,7 @@ def main(argv: list[str] | None = None) -> None:
     cpu = Generator.load(cfg.ckpt, device="cpu", engine="torch")
     cpu.drafter(cfg.draft, 2)  # a wrong name is the user's mistake, and not the device's
     prompts = [cpu.tokenizer.encode(text, bos=True) for text in STORIES[: cfg.prompts]]
-    tokens = cpu.tokenizer.encode(" ".join(STORIES))[: min(sum(PARTS), cpu.target.cfg.max_seq_len)]
+    tokens = cpu.tokenizer.encode(" ".join(STORIES))[: min(sum(PARTS), cpu.target_model.cfg.max_seq_len)]
     about = machine(device)
     print(f"{cfg.ckpt} on {device} ({about['device_name']}), torch {torch.__version__}, {about['platform']}\n")
 
@@ -221,7 +222,7 @@ def main(argv: list[str] | None = None) -> None:
             print(f"| {engine} | not run | {error} |")
             continue
         checks = {
-            "logits": partial(check_logits, generator.runner, cpu.runner, tokens),
+            "logits": partial(check_logits, generator.target_engine, cpu.target_engine, tokens),
             "greedy text": partial(check_greedy, generator, cpu, prompts, cfg),
             "distribution": partial(check_distribution, generator, cpu, cfg),
         }
@@ -232,11 +233,11 @@ def main(argv: list[str] | None = None) -> None:
     if generators:
         if device.type != "cpu":
             on_cpu = Generator.load(cfg.ckpt, device="cpu")
-            generators[f"{on_cpu.engine}, on the CPU"] = on_cpu
+            generators[f"{on_cpu.target_engine.name}, on the CPU"] = on_cpu
         peer = in_transformers(cfg.ckpt, cpu, device) if importlib.util.find_spec("transformers") else None
         print_speeds(generators, peer, prompts, cfg)
     require(all(passed), f"{passed.count(False)} of {len(passed)} checks failed on {device}")
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -7,17 +7,18 @@ from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import cli
+from support.cli import Flags, run_script
+
 import numpy as np
 
 from benchmarks.audit import Sequence, chi_squared_p_value, exact_probabilities
 from config import LoadConfig, SampleConfig, Settings, option, require
-from console import need, progress_bar
 from dataio.prompts import tokenise_prompt
 from decoding.history import History
 from decoding.interfaces import step
 from decoding.probabilities import probabilities
 from generate import RULES, Generator
+from support.console import need, progress_bar
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def draw(exact: dict[Sequence, float], seen: dict[str, Counter[Sequence]], cfg: 
 
 
 def main() -> None:
-    flags = cli.Flags(__doc__, AuditConfig, LoadConfig, SampleConfig)
+    flags = Flags(__doc__, AuditConfig, LoadConfig, SampleConfig)
     cfg, load = flags.build(AuditConfig), flags.build(LoadConfig)
     sampling = replace(flags.build(SampleConfig), max_new_tokens=cfg.max_new_tokens)
     require(not sampling.stop, "--stop is not supported here; tests/test_exact.py covers it")
@@ -63,7 +64,8 @@ def main() -> None:
         for token in tokens:
             history.append(token)
         return probabilities(
-            step(generator.runner, history.tokens, generator.runner.new_cache(len(history)), 1)[1][0], history
+            step(generator.target_engine, history.tokens, generator.target_engine.new_cache(len(history)), 1)[1][0],
+            history,
         )
 
     ends = frozenset() if sampling.ignore_eos else tokenizer.eos_ids
@@ -81,4 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -15,7 +15,8 @@ from itertools import islice
 from multiprocessing import get_context
 from typing import Any
 
-import cli
+from support.cli import run_script
+
 import torch
 
 from dataio import checkpoint
@@ -117,4 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

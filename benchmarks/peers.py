@@ -11,7 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import cli
+from support.cli import Flags, run_script
+
 import torch
 import transformers
 
@@ -58,7 +59,7 @@ def with_llama_cpp(model: Any) -> Decoder:
 
 
 def main() -> None:
-    load = cli.Flags(__doc__, LoadConfig).build(LoadConfig)
+    load = Flags(__doc__, LoadConfig).build(LoadConfig)
     require(importlib.util.find_spec("llama_cpp"), "this check needs llama.cpp; run: pip install llama-cpp-python")
     binding = importlib.import_module("llama_cpp")
     ckpt, greedy = load.ckpt or "bundled", SampleConfig(temperature=0, max_new_tokens=48)
@@ -85,4 +86,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -17,7 +17,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import cli
+from support.cli import Flags, run_script
+
 import torch
 import torch.nn.functional as F
 
@@ -25,13 +26,13 @@ from benchmarks import llama_gguf, peers
 from benchmarks.llama_programs import LlamaCpp
 from benchmarks.timing import Lap, arithmetic_rate, memory_bandwidth
 from config import PromptConfig, SampleConfig, Settings, SpecConfig, option
-from console import progress_bar
 from dataio.loading import open_model, open_tokenizer
 from dataio.prompts import parse_template_options, tokenise_prompt
-from decoding.engine import Step
+from decoding.pace import round_costs
 from evaluation.prompt_sets import load_questions, request_for, spread
 from export import export
 from generate import Generator
+from support.console import progress_bar
 from training.plot import figure_class
 from zoo.llama import Llama
 
@@ -79,28 +80,25 @@ class Contestant:
 
 
 def ours(generator: Generator, options: dict[str, Any], text: str, ids: list[int], cfg: SampleConfig) -> Lap:
-    engine, prefill = generator.runner, []
-
-    def first_step(*arguments: Any, **named: Any) -> Step:
-        del vars(engine)["step"]  # the later steps are not touched
-        began, step = time.perf_counter(), engine.step(*arguments, **named)
-        prefill.append(time.perf_counter() - began)
-        return step
-
     completion = generator.stream(ids, **asdict(cfg), **options)
-    vars(engine)["step"] = first_step
-    meta, predicted = completion.finish(), engine.cost(1) * len(completion.ids)
+    passes: list[float] = []
+    completion.readers.append(lambda record: passes.append(record.verify_seconds))
+    meta = completion.finish()
+    engine = generator.target_engine
+    predicted = engine.cost(1) * len(completion.ids)
     if options:
         drafter = generator.drafter(options["draft"], 2)  # each draft is priced as its own, even a copied one
         lengths = [drafted for _, drafted, _ in completion.rounds]
-        predicted = sum(engine.cost(n + 1) + n * drafter.cost + (n > 0) * drafter.round_cost for n in lengths)
-    return Lap(meta["tokens"], prefill[0], meta["seconds"] - prefill[0], meta["rounds"], predicted)
+        costs = round_costs(engine, drafter.cost, drafter.round_cost, max(lengths))
+        predicted = sum(costs[length] for length in lengths)
+    prefill = passes[0]
+    return Lap(meta["tokens"], prefill, meta["seconds"] - prefill, meta["rounds"], predicted)
 
 
 def our_perplexity(generator: Generator, file: Path) -> float:
     """As llama-perplexity measures it: over the second half of each window."""
     ids = generator.tokenizer.encode(file.read_text("utf-8")[: 20 * WINDOWS * WINDOW])[: WINDOWS * WINDOW]
-    engine, losses = generator.runner, []
+    engine, losses = generator.target_engine, []
     for window in torch.tensor(ids).view(WINDOWS, WINDOW):
         logits = engine.step(window[:-1].tolist(), engine.new_cache(WINDOW), WINDOW // 2 - 1).logits
         losses.append(F.cross_entropy(torch.as_tensor(logits), window[WINDOW // 2 + 1 :]).item())
@@ -151,11 +149,11 @@ def in_llama_cpp(
 
 def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Path) -> dict[str, Contestant]:
     """A peer may run a small model faster on one thread. A large one wants all the cores."""
-    small, on_cpu, cores = not isinstance(first.target, Llama), cfg.device == "cpu", torch.get_num_threads()
+    small, on_cpu, cores = not isinstance(first.target_model, Llama), cfg.device == "cpu", torch.get_num_threads()
     counts, entries = sorted({1, cores}) if small and on_cpu else [cores], {}
     second = {"engine": "compiled"} if not on_cpu else {"engine": "torch"} if small else {"quantize": "int8"}
-    for generator in (first, Generator(first.target, first.tokenizer, first.device, **second)):  # type: ignore[arg-type]
-        name = generator.engine
+    for generator in (first, Generator(first.target_model, first.tokenizer, first.device, **second)):  # type: ignore[arg-type]
+        name = generator.target_engine.name
         if on_cpu and not small:
             name += " int8" if generator.launcher.quantize else " 16 bits"
         entries[name] = Contestant({"": partial(ours, generator, {})}, partial(our_perplexity, generator))
@@ -223,7 +221,7 @@ def chart(rates: dict[str, dict[str, float]], title: str, path: str) -> None:
 
 
 def main() -> None:
-    flags = cli.Flags(__doc__, SpeedConfig, SampleConfig, SpecConfig)
+    flags = Flags(__doc__, SpeedConfig, SampleConfig, SpecConfig)
     cfg, sampling, spec = flags.build(SpeedConfig), flags.build(SampleConfig), flags.build(SpecConfig)
     template_options = parse_template_options(PromptConfig(template_option=cfg.template_option))
     first = Generator.load(cfg.ckpt, device=cfg.device, engine="fused" if cfg.device == "cpu" else "torch")
@@ -255,4 +253,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

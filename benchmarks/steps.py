@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
-import cli
+from support.cli import Flags, run_script
+
 import torch
 
 from benchmarks.timing import memory_bandwidth, seconds
@@ -23,13 +24,13 @@ CONTEXT, CAPACITY = 96, 128
 
 def weight_width(generator: Generator) -> int:
     """Bytes that the engine reads for each weight."""
-    if generator.engine != "fused" and isinstance(generator.target, torch.nn.Module):
+    if generator.target_engine.name != "fused" and isinstance(generator.target_model, torch.nn.Module):
         return 4
     return max(generator.checkpoint["model"].values(), key=torch.numel).itemsize
 
 
 def report(generator: Generator, width: int | None = None) -> None:
-    model, cfg = generator.runner, generator.runner.cfg
+    model, cfg = generator.target_engine, generator.target_engine.cfg
     # Real text, so that tokens go to different experts as they do in use.
     tokens = generator.tokenizer.encode("Once upon a time, a little girl found a red ball in the park. " * 40)
     cache, history = model.new_cache(CAPACITY), History(tokens, CAPACITY, SampleConfig(), generator.tokenizer)
@@ -57,7 +58,7 @@ def report(generator: Generator, width: int | None = None) -> None:
         laps += [[seconds(job) for job, _ in jobs.values()] for _ in range(repeats)]
     times = [statistics.median(column) for column in zip(*laps, strict=True)]
 
-    print(f"\n{generator.engine} engine, on {CONTEXT} cached tokens, with sampling\n")
+    print(f"\n{generator.target_engine.name} engine, on {CONTEXT} cached tokens, with sampling\n")
     print("| step | ms | over 1 token | cost model, over 1 token |\n" + "| --- " * 4 + "|")
     for (name, (_, cost)), time in zip(jobs.items(), times, strict=True):
         print(f"| {name} | {time * 1e3:.3f} | {time / times[0]:.2f} | {cost / model.cost(1):.2f} |")
@@ -68,9 +69,9 @@ def report(generator: Generator, width: int | None = None) -> None:
 
 
 def main() -> None:
-    load = cli.Flags(__doc__, LoadConfig).build(LoadConfig)
+    load = Flags(__doc__, LoadConfig).build(LoadConfig)
     report(Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"}), 1 if load.quantize else None)
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

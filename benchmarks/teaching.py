@@ -12,7 +12,7 @@ import random
 from collections.abc import Iterator
 from pathlib import Path
 
-import cli
+from support.cli import run_script
 
 from dataio.chat_template import CHAT_TEMPLATE
 from generate import Generator
@@ -87,4 +87,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -7,13 +7,15 @@ import math
 import resource
 from tempfile import TemporaryDirectory
 
-import cli
+from support.cli import Flags, run_script
+
 import torch
 
 from benchmarks.timing import arithmetic_rate, median_seconds
 from config import DataConfig, ModelConfig, RunConfig, StartConfig, TrainConfig
 from model import DeepSeekFlashMini
-from train import JointLoss, prepare, train_step
+from train import JointLoss, train_step
+from training.prepare import prepare
 from training.run import Run
 
 
@@ -31,7 +33,7 @@ def operations(model: DeepSeekFlashMini, run: Run) -> tuple[float, float]:
 
 
 def main() -> None:
-    flags = cli.Flags(__doc__, DataConfig, StartConfig, TrainConfig, ModelConfig, RunConfig)
+    flags = Flags(__doc__, DataConfig, StartConfig, TrainConfig, ModelConfig, RunConfig)
     with TemporaryDirectory() as folder:
         flags.values["out"] = folder
         trained, run = prepare(flags)
@@ -53,4 +55,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    run_script(main)

@@ -20,6 +20,7 @@ from model import DeepSeekFlashMini
 
 FORMAT_VERSION = 1
 BUNDLED = Path(__file__).resolve().parent.parent / "pretrained" / "mini.pt"
+BUNDLED_TRAINED_ON = "TinyStories and Chinese prose of the 1920s to 40s"
 REQUIRED = {"format_version": int, "config": dict, "model": dict, "tokenizer": str, "prompt": str, "trained_on": str}
 REQUIRED_OF_DRAFTER = {
     "drafter": dict,

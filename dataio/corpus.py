@@ -8,13 +8,13 @@ from itertools import groupby
 from pathlib import Path
 
 from config import DataConfig, UserError, require
-from console import note
 from dataio.bpe import END_OF_TEXT
 from dataio.chat_template import Messages
 from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of
 from dataio.files import find_files as find_files
 from dataio.files import open_text as open_text
 from dataio.records import FORMATS, JSON_LINES, parse_json, read_records
+from support.console import note
 
 PIECE = 2048  # characters; this also bounds the longest "word" that BPE must merge
 MAX_CONVERSATION = 1_000_000  # characters

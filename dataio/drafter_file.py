@@ -12,8 +12,7 @@ import torch
 
 from config import DrafterConfig, UserError, require
 from dataio import checkpoint
-from model import DeepSeekFlashMini
-from settings import is_out_of_memory
+from support.settings import is_out_of_memory
 from zoo.blocks import BlockNetwork, Target
 from zoo.dflash import DFlash
 from zoo.llama import LanguageModel
@@ -42,7 +41,7 @@ def fingerprint(model: LanguageModel) -> str:
 
     It outlasts moving or exporting the model and fitting its MTP head, but not training its trunk.
     """
-    weights = model.state_dict() if isinstance(model, DeepSeekFlashMini) else model.weights
+    weights = model.state_dict()
     digest = hashlib.sha256()
     for name in sorted(weights):
         if not name.startswith("mtp.") and not name.endswith("rotary_emb.inv_freq"):
@@ -70,7 +69,7 @@ def pack(network: BlockNetwork, target_name: str, trained_on: str) -> checkpoint
         "weights": {name: tensor.cpu() for name, tensor in network.stored().items()},
         "merged": network.merged,
         "trained_on": trained_on,
-        **({"layout": network.layout} if isinstance(network, PublishedDFlash) else {}),
+        **({"layout": network.layout} if network.layout else {}),
     }
 
 

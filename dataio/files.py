@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import IO, cast
 
 from config import UserError, require
-from console import need, note
 from dataio.saving import RUN_FILES
+from support.console import need, note
 
 NAME_THE_ENCODING = "name its --encoding (such as gbk) or save it as UTF-8"
 BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",

@@ -12,11 +12,11 @@ from pathlib import Path
 from torch import Tensor
 
 from config import ModelConfig, UserError, require
-from console import need, note, progress_bar
 from dataio import checkpoint
 from dataio.hub_files import INDEX, WHOLE, Repository
 from dataio.hub_tokenizer import HubTokenizer
-from devices import empty_weights, memory_bytes
+from support.console import need, note, progress_bar
+from support.devices import empty_weights, memory_bytes
 from zoo import deepseek_hf, published_dflash
 from zoo.llama import MODEL_TYPES, LanguageModel, Llama, LlamaConfig
 

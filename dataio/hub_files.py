@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from config import UserError, require
-from console import need
+from support.console import need
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SMALL_FILES = (

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from config import EvalConfig, PromptConfig, UserError, require
-from console import note
 from dataio.bpe import Tokenizer
 from dataio.chat_template import Messages, options_read, render
 from dataio.files import encoding_of, open_text
+from support.console import note
 
 MAX_PROMPT = 2_000_000  # characters
 MAX_TOKENISED = 2_000_000  # bytes of one text or message
@@ -150,9 +150,12 @@ def current_turn(prompt: list[int], tokenizer: Tokenizer) -> bytes:
 
 
 def encode_prompt(
-    prompt: str | list[Any], tokenizer: Tokenizer, context: int, max_new_tokens: int,
+    prompt: str | list[Any],
+    tokenizer: Tokenizer,
+    context: int,
+    max_new_tokens: int,
     template_options: Mapping[str, object] | None = None,
-) -> list[int]:  # fmt: skip
+) -> list[int]:
     """A prompt that leaves room for a token is never shortened. A longer one keeps its end."""
     ids = tokenise_prompt(prompt, tokenizer, template_options)
     if len(ids) < context:

@@ -11,8 +11,8 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from config import UserError, require
-from console import need
 from dataio.files import NAME_THE_ENCODING, format_of, open_bytes, open_text
+from support.console import need
 
 JSON_LINES = (".jsonl", ".ndjson")
 FORMATS = (*JSON_LINES, ".jsonlines", ".ldjson", ".json", ".csv", ".tsv", ".parquet")

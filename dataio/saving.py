@@ -1,7 +1,12 @@
-"""Writing files so that a kill, a full disk or a second run leaves something usable."""
+"""Writing files so that a kill, a full disk or a second run leaves something usable.
+
+There are two ways. A file or folder appears whole or not at all by `replacing`. A log grows by `append_line`, and
+`recover_lines` drops a last line that was cut short.
+"""
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from config import UserError
+from config import UserError, require
 
 RUN_FILES = ("best.pt", "last.pt", "step-[0-9]*.pt", "log.jsonl", "loss.png")  # what a training run writes
 
@@ -49,17 +54,37 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then takes the place of `path` whole or not at all."""
-    partial = path.with_name(path.name + ".partial")
+def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Yields a path to write a file or a folder at, which then takes the place of `path` whole or not at all."""
+    partial = partial or path.with_name(path.name + ".partial")
     try:
         with writing(path):
             yield partial
-            with open(partial, "r+b") as file:
-                os.fsync(file.fileno())
+            for written in filter(Path.is_file, [partial, *partial.glob("*")]):
+                with open(written, "r+b") as file:
+                    os.fsync(file.fileno())
+        if partial.is_dir() and path.is_dir():  # Windows does not replace even an empty folder
+            path.rmdir()
         os.replace(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.is_file():
+            partial.unlink()
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """As `replacing`, but only for a `path` that is free, and for one process at a time. Exports are written so."""
+    scratch = path.parent / f".{path.name}.export"  # libraries put files of their own beside the one that they write
+    with locked(path.parent / f".{path.name}.lock", f"another export is writing {path}"):
+        free = not path.exists() or path.is_dir() and not any(path.iterdir())
+        require(free, f"{path} exists already; remove it or choose another --out")
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed process's
+        scratch.mkdir()
+        try:
+            with replacing(path, scratch / path.name) as partial:
+                yield partial
+        finally:
+            shutil.rmtree(scratch)
 
 
 def append_line(path: Path, record: object) -> None:
@@ -69,7 +94,8 @@ def append_line(path: Path, record: object) -> None:
 
 def recover_lines(path: Path, most: int | None = None) -> list[dict[str, Any]]:
     """The first `most` records of a JSON Lines file, up to any line that is unfinished or damaged. The rest is cut."""
-    records, size = [], 0
+    records = []
+    size = 0
     with open(path, "a+b") as file:
         file.seek(0)
         with suppress(ValueError):

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from config import DataConfig, require
-from console import note, printable, progress_bar
 from dataio import corpus, synthetic
 from dataio.bpe import Tokenizer, train_tokenizer
 from dataio.chat_template import CHAT_TEMPLATE, Messages
 from dataio.conversations import masked_tokens, packed_window, segment_edges
 from dataio.files import find_files
 from dataio.saving import replacing, writing
+from support.console import note, printable, progress_bar
 
 HELD_OUT = 0.1
 MAX_HELD_OUT, MAX_HELD_OUT_CONVERSATIONS = 1_000_000, 300  # the first in characters

@@ -6,12 +6,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
 from config import UserError, require
-from console import note
 from dataio.bpe import Tokenizer
 from dataio.prompts import opening, tokenise_prompt
 from decoding.completion import Completion
 from decoding.display import summary
-from decoding.stand_ins import PrefixCache
+from decoding.prefix_cache import PrefixCache
+from support.console import note
 
 KEYS = "Ctrl-C stops an answer, /clear starts a new conversation, and Ctrl-D leaves"
 
@@ -20,11 +20,21 @@ class Chat:
     """Made by `Generator.chat`. `messages` is the conversation so far, and may be edited between turns."""
 
     def __init__(
-        self, stream: Callable[..., Completion], tokenizer: Tokenizer, context: int, prefix: PrefixCache,
-        system: str | None, template_options: Mapping[str, object] | None,
-    ) -> None:  # fmt: skip
-        self.stream, self.tokenizer, self.context, self.prefix = stream, tokenizer, context, prefix
-        self.messages, self.template_options, self.turns = opening(system), template_options, 0
+        self,
+        stream: Callable[..., Completion],
+        tokenizer: Tokenizer,
+        context: int,
+        prefix: PrefixCache,
+        system: str | None,
+        template_options: Mapping[str, object] | None,
+    ) -> None:
+        self.stream = stream
+        self.tokenizer = tokenizer
+        self.context = context
+        self.prefix = prefix
+        self.messages = opening(system)
+        self.template_options = template_options
+        self.turns = 0
         # A request that is never run finds a bad option now, and loads the drafter.
         self.answer = stream(self.encode([*self.messages, {"role": "user", "content": ""}]), 1, trace=False)
 
@@ -40,7 +50,8 @@ class Chat:
         self.answer.tokens = self.prefix.following(self.answer.tokens)
         self.answer.labels["cached_tokens"] = self.prefix.reused
         self.answer.message = {"role": "assistant", "content": ""}
-        self.messages[:], self.turns = [*messages, self.answer.message], self.turns + 1
+        self.messages[:] = [*messages, self.answer.message]
+        self.turns += 1
         return self.answer
 
     def fitted(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:

@@ -6,8 +6,8 @@ from itertools import islice
 from os.path import commonprefix
 from typing import Any
 
-from console import note
 from decoding.completion import Completion
+from support.console import note
 
 Meta = dict[str, Any]
 Decode = Callable[[], Completion]

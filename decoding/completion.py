@@ -2,13 +2,12 @@
 
 import codecs
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from config import SampleConfig
 from dataio.tokenizer import Tokenizer
-from decoding.interfaces import Round
-from decoding.stand_ins import Scorer
+from decoding.record import Record
 from decoding.thinking import idle_controls
 
 
@@ -18,12 +17,18 @@ class Completion:
     def __init__(
         self, prompt_ids: list[int], limit: int, cfg: SampleConfig, tokenizer: Tokenizer, **labels: str | int
     ) -> None:
-        self.prompt_ids, self.limit, self.cfg, self.tokenizer, self.labels = prompt_ids, limit, cfg, tokenizer, labels
+        self.prompt_ids = prompt_ids
+        self.limit = limit
+        self.cfg = cfg
+        self.tokenizer = tokenizer
+        self.labels = labels
         self.tokens: Iterator[int] = iter(())  # the loop that feeds it
         self.ids: list[int] = []
         self.chunks: list[str] = []
         self.rounds: list[tuple[int, int, int]] = []  # (tokens before it, drafted, accepted)
-        self.scorer: Scorer | None = None  # gives `logprobs`, if they are wanted
+        self.readers: list[Callable[[Record], None]] = []  # are given the record of each pass
+        self.wants_logprobs = False
+        self.scored: Record | None = None  # the newest pass, if they are wanted
         self.logprobs: list[float] = []
         self.message: dict[str, str] = {}  # in a chat, the answer so far
         self.finish_reason = ""
@@ -54,8 +59,8 @@ class Completion:
 
     def add(self, token: int) -> str:
         """The text that is safe to show after this token."""
-        if self.scorer:
-            self.logprobs.append(self.scorer.logprob(token, len(self.prompt_ids) + len(self.ids)))
+        if self.scored:
+            self.logprobs.append(self.scored.logprob(token, len(self.prompt_ids) + len(self.ids)))
         self.ids.append(token)
         if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
             self.finish_reason = "eos"
@@ -63,9 +68,11 @@ class Completion:
         spell = self.tokenizer.spelling if token in self.in_stops else self.tokenizer.visible
         text = self.held + self.utf8.decode(spell(token))
         if self.drop_space and text:
-            text, self.drop_space = text.removeprefix(" "), False
+            text = text.removeprefix(" ")
+            self.drop_space = False
 
-        if not (stops := self.cfg.stop):
+        stops = self.cfg.stop
+        if not stops:
             return text
         if len(self.ids) > self.cfg.min_tokens:
             # A stop must end in the new text. The first to end wins, however the text is split into tokens.
@@ -78,11 +85,17 @@ class Completion:
         self.held = text[safe:]
         return text[:safe]
 
-    def count(self, round: Round) -> None:
-        self.rounds.append((len(self.ids), len(round.drafts), round.accepted))
+    def read(self, record: Record) -> None:
+        if record.round:
+            self.rounds.append((len(self.ids), len(record.round.drafts), record.round.accepted))
+        if self.wants_logprobs:
+            self.scored = record
+        for reader in self.readers:
+            reader(record)
 
     def interrupt(self) -> None:
-        self.finish_reason, self.tokens = self.finish_reason or "interrupted", iter(())
+        self.finish_reason = self.finish_reason or "interrupted"
+        self.tokens = iter(())
 
     def finish(self) -> dict[str, Any]:
         for _ in self:
@@ -91,8 +104,10 @@ class Completion:
 
     @property
     def meta(self) -> dict[str, Any]:
-        tokens, rounds = len(self.ids), len(self.rounds)
-        drafted, accepted = sum(r[1] for r in self.rounds), sum(r[2] for r in self.rounds)
+        tokens = len(self.ids)
+        rounds = len(self.rounds)
+        drafted = sum(count for _, count, _ in self.rounds)
+        accepted = sum(count for _, _, count in self.rounds)
         warning = self.cfg.watches_thinking and idle_controls(self.prompt_ids, self.ids, self.cfg, self.tokenizer)
         return {
             "text": "".join(self.chunks),
@@ -108,6 +123,6 @@ class Completion:
             "accept_rate": accepted / drafted if drafted else 0.0,
             "accept_length": tokens / rounds if rounds else 1.0 if tokens else 0.0,
             "finish_reason": self.finish_reason,
-            **({"logprobs": self.logprobs[:tokens]} if self.scorer else {}),
+            **({"logprobs": self.logprobs[:tokens]} if self.wants_logprobs else {}),
             **({"warning": warning} if warning else {}),
         }

@@ -1,18 +1,37 @@
-"""What a step takes in torch, in microseconds, for `--draft-length auto` to choose by.
+"""What a step takes, in microseconds, for `--draft-length auto` to choose by. Each engine has its own `Prices`.
 
 The CPU's figures are fitted to two cores. The GPUs' are estimates from their specifications, as none has been measured.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import add
 
 import torch
 
 from config import ModelConfig
 from zoo.llama import LlamaConfig
 
-# Python calls the same operators on any device, some fifty in a layer, however small the layer is.
-PER_STEP, PER_LAYER, PER_TOKEN_AND_LAYER = 600, 500, 8
-PER_LAYER_IF_SEVERAL = 100  # more for several tokens: attention needs a mask, and vectors become matrices
-# Reading a weight, and multiplying one token by it. A Mac reads about 200 GB a second, and a CUDA card 1,000.
-PER_WEIGHT = {"cpu": (1.5e-4, 0.2e-4), "mps": (1e-5, 4e-7), "cuda": (2e-6, 2e-8)}
+
+@dataclass(frozen=True)
+class Prices:
+    """A step's overhead, which is the same for any width of model, and the work on its weights."""
+
+    step: float
+    layer: float
+    reading: float  # one weight
+    multiplying: float  # one token by one weight
+    token: float = 0.0
+    token_and_layer: float = 0.0
+    layer_if_several: float = 0.0  # more for several tokens: attention needs a mask, and vectors become matrices
+    reading_and_multiplying: Callable[[float, float], float] = add  # less than their sum if they overlap
+    overhead_and_work: Callable[[float, float], float] = add
+
+    def cost(self, layers: int, weights: float, tokens: int) -> float:
+        per_layer = self.layer + self.layer_if_several * (tokens > 1) + self.token_and_layer * tokens
+        overhead = self.step + self.token * tokens + layers * per_layer
+        work = weights * self.reading_and_multiplying(self.reading, self.multiplying * tokens)
+        return self.overhead_and_work(overhead, work)
 
 
 def step_size(cfg: ModelConfig | LlamaConfig, mtp: bool = False) -> tuple[int, int]:
@@ -21,14 +40,22 @@ def step_size(cfg: ModelConfig | LlamaConfig, mtp: bool = False) -> tuple[int, i
     return layers, layers * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim
 
 
-def weights_cost(weights: int, tokens: int, device: torch.device) -> float:
+# Reading a weight, and multiplying one token by it. A Mac reads about 200 GB a second, and a CUDA card 1,000.
+PER_WEIGHT = {"cpu": (1.5e-4, 0.2e-4), "mps": (1e-5, 4e-7), "cuda": (2e-6, 2e-8)}
+
+
+def torch_prices(device: torch.device) -> Prices:
+    """Python calls the same operators on any device, some fifty in a layer, however small the layer is.
+
+    A GPU works while Python launches the next operators, so there only the slower of the two counts.
+    """
     reading, multiplying = PER_WEIGHT.get(device.type, PER_WEIGHT["cuda"])
-    return weights * (reading + multiplying * tokens)
-
-
-def torch_cost(layers: int, weights: int, tokens: int, device: torch.device) -> float:
-    """A GPU works while Python launches the next operators, so there only the slower of the two counts."""
-    per_layer = PER_LAYER + PER_LAYER_IF_SEVERAL * (tokens > 1) + PER_TOKEN_AND_LAYER * tokens
-    calls = PER_STEP + layers * per_layer
-    work = weights_cost(weights, tokens, device)
-    return calls + work if device.type == "cpu" else max(calls, work)
+    return Prices(
+        step=600,
+        layer=500,
+        reading=reading,
+        multiplying=multiplying,
+        token_and_layer=8,
+        layer_if_several=100,
+        overhead_and_work=add if device.type == "cpu" else max,
+    )

@@ -19,6 +19,7 @@ from zoo.blocks import BlockNetwork
 class NgramDrafter(GuessingDrafter):
     """Guesses that the text repeats. It is the lookup of lookup.py, with no model behind it."""
 
+    built_in = True
     cost = PER_LOOKUP
 
     def __init__(self, target: Model, capacity: int) -> None:
@@ -35,14 +36,17 @@ class NgramDrafter(GuessingDrafter):
 class ModelDrafter(GuessingDrafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
+    built_in = True
     MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which `stop_when_unsure` ends it
     # A draft's confidence is its softmax among this many of the best tokens, which hold nearly all the mass.
     RIVALS = 64
 
     def __init__(self, model: Model, capacity: int) -> None:
-        self.model, self.context = as_engine(model), min(capacity, model.cfg.max_seq_len)
-        self.model.prepare(self.context, speculative=True)
-        self.cache, self.cost = self.model.new_cache(self.context), self.model.cost(1)
+        self.engine = as_engine(model)
+        self.context = min(capacity, model.cfg.max_seq_len)
+        self.engine.prepare(self.context, speculative=True)
+        self.cache = self.engine.new_cache(self.context)
+        self.cost = self.engine.cost(1)
         self.verified = 0  # tokens that the target has read and kept
         self.min_confidence = 0.0
 
@@ -81,24 +85,31 @@ class ModelDrafter(GuessingDrafter):
 
     def predict(self, history: History) -> tuple[Distribution, float]:
         """The next token's q, and the softmax of the best token if anything depends on that."""
-        top, known, weighs = history.top, self.model.cfg.vocab_size, self.pace or self.min_confidence
+        top = history.top
+        known = self.engine.cfg.vocab_size
+        weighs = self.pace or self.min_confidence
         if top and weighs:
             top = TopK(self.RIVALS, top.vocab_size)
         # The target may have added tokens, which this model reads as token 0 and ranks last.
         tokens = [token if token < known else 0 for token in history.tokens[self.cache.length :]]
-        (logits,) = self.model.step(tokens, self.cache, 1, top=top).logits
+        (logits,) = self.engine.step(tokens, self.cache, 1, top=top).logits
         if known < history.vocab_size and not isinstance(logits, Candidates):
             logits = np.pad(logits, (0, history.vocab_size - known), "minimum")
-        q, scores = probabilities(logits, history), logits.logits if isinstance(logits, Candidates) else logits
+        q = probabilities(logits, history)
+        scores = logits.logits if isinstance(logits, Candidates) else logits
         return q, 1 / float(np.exp(scores - scores.max()).sum()) if weighs else 1.0
 
 
 class BlockDrafter(Drafter):
     """One pass of a network from zoo/ gives a state for every draft. The target's own head reads them."""
 
+    built_in = True
+
     def __init__(self, network: BlockNetwork, target: Model, capacity: int) -> None:
-        self.network, self.target = network, as_engine(target)
-        self.taps, self.longest = network.taps, network.cfg.block_size - 1
+        self.network = network
+        self.engine = as_engine(target)
+        self.taps = network.taps
+        self.longest = network.cfg.block_size - 1
         self.round_cost, self.cost = block_costs(network, target)
         self.unread: list[States] = []  # the target's states, which wait until a block needs them
         self.cache = network.new_cache(capacity)
@@ -114,22 +125,25 @@ class BlockDrafter(Drafter):
 
     @torch.inference_mode()
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        network, cache, device = self.network, self.cache, self.cache.rows.device
+        network = self.network
+        cache = self.cache
         if self.unread:
-            states, self.unread = torch.cat([torch.as_tensor(part) for part in self.unread], dim=1), []
+            states = torch.cat([torch.as_tensor(part) for part in self.unread], dim=1)
+            self.unread = []
             start = cache.claim(states.shape[1])
             cache.rows[..., start : cache.length, :] = network.context_rows(states, start)
         anchor = as_batch(history.tokens[-1:], cache)
-        slots = network(anchor, torch.tensor([len(history) - 1], device=device), cache.rows[..., : cache.length, :])
+        position = torch.tensor([len(history) - 1], device=cache.rows.device)
+        slots = network(anchor, position, cache.rows[..., : cache.length, :])
         # The head reads all the slots at once, unless each must first know the draft before it.
         for part in slots[0].split(1 if network.reads_drafts else self.longest, dim=1):
             states = network.given(part, as_batch(history.tokens[-1:], cache))
-            for logits in self.target.head(states[0], history.top):
+            for logits in self.engine.head(states[0], history.top):
                 q = probabilities(logits, history)
                 yield rng.choose(q, len(history)), q
 
 
 def drafter_for(loaded: Model | BlockNetwork, target: Model, capacity: int) -> ModelDrafter | BlockDrafter:
-    return (
-        BlockDrafter(loaded, target, capacity) if isinstance(loaded, BlockNetwork) else ModelDrafter(loaded, capacity)
-    )
+    if isinstance(loaded, BlockNetwork):
+        return BlockDrafter(loaded, target, capacity)
+    return ModelDrafter(loaded, capacity)

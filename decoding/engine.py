@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from config import ModelConfig
-from decoding.costs import step_size, torch_cost
+from decoding.costs import step_size, torch_prices
 from model import MLA, Cache
 from zoo.llama import LanguageModel as LanguageModel
 from zoo.llama import LlamaConfig
@@ -52,6 +52,7 @@ class Engine(Protocol):
 
     name: str
     cfg: Shape
+    precision: torch.dtype  # the type that its matrices are kept in
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         """An empty cache for the trunk, or for one MTP module."""
@@ -86,8 +87,16 @@ class TorchEngine(Engine):
     lock = RLock()  # threads step in turn, as a step sets flags on a model that several engines may share
 
     def __init__(self, model: LanguageModel, attn: str | None = None) -> None:
-        self.model, self.cfg, self.absorb = model, model.cfg, attn != "naive"
+        """Without `attn`, MLA takes the path that the model's `set_attn_impl` chose, or else the absorbed one."""
+        self.model = model
+        self.cfg = model.cfg
+        self.attn = attn
         self.list_layers()
+
+    @property
+    def precision(self) -> torch.dtype:  # type: ignore[override]
+        weights: dict[str, Tensor] = getattr(self.model, "state_dict", dict)()  # a bare model need not have one
+        return max(weights.values(), key=torch.numel, default=torch.empty(0)).dtype
 
     def list_layers(self) -> None:
         self.all_layers = list(self.model.modules()) if isinstance(self.model, nn.Module) else []
@@ -99,9 +108,10 @@ class TorchEngine(Engine):
         with self.lock, torch.inference_mode():
             paths = [(layer, layer.absorb) for layer in self.mla_layers]
             in_training = [module for module in self.all_layers if module.training]
+            attn = self.attn or chosen_attn(self.model)
             try:
                 for layer in self.mla_layers:
-                    layer.absorb = self.absorb
+                    layer.absorb = attn != "naive"
                 for module in in_training:
                     module.training = False
                 yield self.model
@@ -142,11 +152,22 @@ class TorchEngine(Engine):
         return self.new_cache(1).rows.device
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        return torch_cost(*step_size(self.cfg, mtp), tokens, self.device)
+        return torch_prices(self.device).cost(*step_size(self.cfg, mtp), tokens)
 
     def __getattr__(self, name: str) -> Any:
         """A user's drafter may call the model's own methods on its target, such as `forward_trunk`."""
         return getattr(object.__getattribute__(self, "model"), name)
+
+
+@Engine.register
+class StandIn:
+    """Takes an engine's place before a loop, to do more at each step. What it does not define is the engine's."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.engine, name)
 
 
 class Model(Protocol):
@@ -157,6 +178,11 @@ class Model(Protocol):
 
 def as_engine(model: Model) -> Engine:
     return model if isinstance(model, Engine) else TorchEngine(cast(LanguageModel, model))
+
+
+def chosen_attn(model: LanguageModel) -> str | None:
+    """What the model's `set_attn_impl` was last given, if it has that method and anyone called it."""
+    return getattr(model, "attn_impl", None)
 
 
 def as_batch(tokens: list[int], cache: Cache) -> Tensor:

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-from decoding.engine import States, as_engine
+from decoding.engine import States
 from decoding.history import History
 from decoding.interfaces import Distribution, Drafter, Model, Round, one_hot
 from decoding.lookup import Guess, Lookup
-from decoding.pace import PER_ROUND, AutoPace
+from decoding.pace import AutoPace, round_costs
 from decoding.randomness import Randomness
 
 # Microseconds of Python: to file a token, to look a guess up, and to make its q and judge it.
@@ -32,8 +32,7 @@ class GuessPace(AutoPace):
 
     def __init__(self, target: Model, draft_cost: float) -> None:
         super().__init__(target, draft_cost + PER_DRAFT, longest=self.LONGEST)
-        cost = as_engine(target).cost
-        self.passes = [cost(n + 1) + n * PER_DRAFT + (n > 0) * PER_ROUND for n in range(self.LONGEST + 1)]
+        self.passes = round_costs(target, PER_DRAFT, 0.0, self.LONGEST)  # the time spent on guessing is counted apart
         self.tried: Counter[tuple[str, int]] = Counter()
         self.hits: defaultdict[tuple[str, int], float] = defaultdict(float)
         self.balance = self.CREDIT * self.passes[0]

@@ -18,16 +18,24 @@ class History:
     def __init__(
         self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer, model: object = None
     ) -> None:
-        self.tokens, self.n_prompt, self.capacity, self.cfg = list(prompt), len(prompt), capacity, cfg
+        self.tokens = list(prompt)
+        self.capacity = capacity
+        self.cfg = cfg
         self.prompt = prompt  # as it was given, which may be a `ChatPrompt`
-        self.vocab_size, self.eos_ids = tokenizer.vocab_size, list(tokenizer.eos_ids)
+        self.n_prompt = len(prompt)
+        self.vocab_size = tokenizer.vocab_size
+        self.eos_ids = list(tokenizer.eos_ids)
+
+        # For the controls: penalties and masks.
         self.counts = np.zeros(self.vocab_size, np.int32)  # of generated tokens only
         self.in_prompt = np.zeros(self.vocab_size, bool)
         self.in_prompt[prompt] = True
         self.thinking = Thinking(prompt, cfg, tokenizer) if cfg.watches_thinking else None
-        penalties = cfg.repetition_penalty != 1, cfg.frequency_penalty, cfg.presence_penalty
-        self.has_controls = any((*penalties, cfg.min_tokens, cfg.watches_thinking))
-        # A penalty or a mask can bring any token to the top. Without them, an engine may drop the rest early.
+        has_penalty = cfg.repetition_penalty != 1 or cfg.frequency_penalty or cfg.presence_penalty
+        has_mask = cfg.min_tokens or cfg.watches_thinking
+        self.has_controls = bool(has_penalty or has_mask)
+
+        # A control can bring any token to the top. Without one, an engine may drop all but the k best logits.
         k = cfg.top_k if cfg.temperature else 1
         self.top = TopK(k, self.vocab_size) if 0 < k < self.vocab_size and not self.has_controls else None
 
@@ -50,7 +58,8 @@ class History:
 
     def truncate(self, length: int) -> None:
         while len(self.tokens) > length:
-            self.counts[self.tokens.pop()] -= 1
+            token = self.tokens.pop()
+            self.counts[token] -= 1
             if self.thinking:
                 self.thinking.pop()
 

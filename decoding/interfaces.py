@@ -1,4 +1,4 @@
-"""What the speculative loop knows about a drafter and a rule, and some helpers for writing your own."""
+"""What the speculative loop knows about a drafter, a rule and a pace, and some helpers for writing your own."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,34 @@ from model import Cache
 
 # Probabilities are float64 NumPy vectors on the host, whatever device the model is on.
 Distribution = np.ndarray
+# (drafts, q, p, rng, the first draft's position) -> (how many drafts to keep, the token after them)
+Rule = Callable[[list[int], list[Distribution], Sequence[Distribution], Randomness, int], tuple[int, int]]
+
+
+@dataclass
+class Round:
+    """What a round came to. `p` has a row for each draft, and one for the token after them."""
+
+    drafts: list[int]
+    q: list[Distribution]
+    p: Sequence[Distribution]
+    accepted: int
+    token: int
+
+
+Watcher = Callable[[Round], None]
+
+
+class Pace(Protocol):
+    """Chooses the number of drafts, which changes the speed and never the distribution. See pace.py."""
+
+    def next_length(self) -> int:
+        """The most drafts to ask for in the next round. With 0, the round is a plain step."""
+
+    def update(self, round: Round) -> None:
+        """Learn from a round."""
+
+
 # (the last turn's cache, a new one, how many later tokens a row depends on) -> the cache to go on with
 Carry = Callable[[Cache, Cache, int], Cache]
 Self = TypeVar("Self")
@@ -25,11 +53,6 @@ Self = TypeVar("Self")
 
 class Drafter(Protocol):
     """Made anew for each request. It may guess however it likes, so long as it reports q truly."""
-
-    cost: float  # of one draft, in the microseconds of `Engine.cost`
-    round_cost: float = 0.0  # paid once in a round that has any drafts
-    longest: int | None = None  # the most drafts that it can give in a round
-    taps: tuple[int, ...] = ()  # the layers whose states it observes, if not the final ones
 
     def observe(self, hidden: States) -> None:
         """Take the target's states [1, s, d] for the next s tokens that it has read and kept."""
@@ -40,6 +63,14 @@ class Drafter(Protocol):
         The loop appends a draft to `history` before it asks for the next, and may stop asking.
         """
 
+    # The rest is optional, and only for speed. A first reading can stop here.
+
+    cost: float  # of one draft, in the microseconds of `Engine.cost`
+    round_cost: float = 0.0  # paid once in a round that has any drafts
+    longest: int | None = None  # the most drafts that it can give in a round
+    taps: tuple[int, ...] = ()  # the layers whose states it observes, if not the final ones
+    built_in: bool = False  # whether it can do without `UserDrafter`
+
     def resume(self: Self, earlier: Self, carry: Carry) -> None:
         """In a chat, a built-in drafter takes over the last turn's caches, once it has observed the common prefix."""
         return
@@ -49,12 +80,16 @@ class Drafter(Protocol):
         return False
 
 
+# ---- For drafters of your own ------------------------------------------------------------------
+
+
 class UserDrafter(Drafter):
     """Wraps a drafter of your own, which then needs only the two methods.
 
     On every engine it runs without gradients, and is given the target's states as a tensor.
     """
 
+    built_in = True
     cost = 0.0
 
     def __init__(self, drafter: Drafter) -> None:
@@ -72,19 +107,9 @@ class UserDrafter(Drafter):
         yield from self.drafter.propose(history, rng)
 
 
-# (drafts, q, p, rng, the first draft's position) -> (how many drafts to keep, the token after them)
-Rule = Callable[[list[int], list[Distribution], Sequence[Distribution], Randomness, int], tuple[int, int]]
-
-
-@dataclass
-class Round:
-    """One verification pass. `p` has a row for each draft and one for the token after them."""
-
-    drafts: list[int]
-    q: list[Distribution]
-    p: Sequence[Distribution]
-    accepted: int
-    token: int
+def as_drafter(drafter: Drafter) -> Drafter:
+    """Only a class's own `built_in` counts, since your subclass of a built-in drafter may expect tensors."""
+    return drafter if vars(type(drafter)).get("built_in") else UserDrafter(drafter)
 
 
 def step(

@@ -5,24 +5,24 @@ command gives the same text. It is made before the round's first draw, so it can
 """
 
 from functools import cache
-from typing import Protocol
 
 from config import require
-from console import note
-from decoding.costs import torch_cost
+from decoding.costs import torch_prices
 from decoding.engine import as_engine
-from decoding.interfaces import Drafter, Model, Round, UserDrafter
+from decoding.interfaces import Drafter, Model, Round, as_drafter
+from decoding.interfaces import Pace as Pace
+from support.console import note
 from zoo.blocks import BlockNetwork
 
-LONGEST, LONGEST_IF_SURE = 8, 16
+LONGEST = 8
+LONGEST_IF_SURE = 16
 PER_ROUND = 45  # microseconds of Python in a round with drafts, beside its steps
 
 
-class Pace(Protocol):
-    def next_length(self) -> int:
-        """The most drafts to ask for in the next round. With 0, the round is a plain step."""
-
-    def update(self, round: Round) -> None: ...
+def round_costs(target: Model, draft_cost: float, round_cost: float, longest: int) -> list[float]:
+    """Of a round with 0 drafts, which is a plain step, and with each number up to `longest`."""
+    cost = as_engine(target).cost
+    return [cost(n + 1) + n * draft_cost + (n > 0) * (round_cost + PER_ROUND) for n in range(longest + 1)]
 
 
 class FixedPace:
@@ -43,7 +43,8 @@ class AutoPace:
     rounds have none, apart from a rare trial in case the text has changed.
     """
 
-    PRIOR, PRIOR_WEIGHT = 0.8, 12.0  # the acceptance rate assumed at first, and how many drafts it counts for
+    PRIOR = 0.8  # the acceptance rate assumed at first
+    PRIOR_WEIGHT = 12.0  # how many drafts that counts for
     DECAY = 0.97  # of the average and the prior, in each round with drafts
     TOLERANCE = 0.04  # an expected loss this small is borne, as the estimate is noisy and only drafting improves it
     CLEAR_GAIN = 1.2  # a drafter that loses at the prior must promise this, as a lucky streak soon ends
@@ -51,12 +52,14 @@ class AutoPace:
     FIRST_TRIAL = 2.0  # plain steps; a trial that costs no more than this is made at once
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
-        cost = as_engine(target).cost
-        self.costs = [cost(n + 1) + n * draft_cost + (n > 0) * (round_cost + PER_ROUND) for n in range(longest + 1)]
-        self.accepted, self.judged, self.prior_weight = 0.0, 0.0, self.PRIOR_WEIGHT
+        self.costs = round_costs(target, draft_cost, round_cost, longest)
+        self.accepted = 0.0
+        self.judged = 0.0
+        self.prior_weight = self.PRIOR_WEIGHT
         self.least_speedup = 1 - self.TOLERANCE
         self.trial_interval = (self.costs[1] / self.costs[0] - 1) / self.TRIAL_SHARE
-        self.until_trial, self.backoff = self.trial_interval - self.FIRST_TRIAL / self.TRIAL_SHARE, 1
+        self.until_trial = self.trial_interval - self.FIRST_TRIAL / self.TRIAL_SHARE
+        self.backoff = 1
         if self.speedup(self.PRIOR) <= 1:
             self.least_speedup = self.CLEAR_GAIN
             self.trial_interval *= 3  # later trials are unlikely to repay the drafter's catching up
@@ -65,11 +68,15 @@ class AutoPace:
         self.can_pay = self.lengths[100] > 0
 
     def best_length(self, acceptance: float) -> int:
-        best, best_rate, tokens = 0, self.least_speedup / self.costs[0], 1.0
+        best = 0
+        best_rate = self.least_speedup / self.costs[0]
+        tokens = 1.0
         for n in range(1, len(self.costs)):
             tokens = 1 + acceptance * tokens
-            if (rate := tokens / self.costs[n]) > best_rate:
-                best, best_rate = n, rate
+            rate = tokens / self.costs[n]
+            if rate > best_rate:
+                best = n
+                best_rate = rate
             elif best:  # past the peak
                 break
         return best
@@ -86,11 +93,13 @@ class AutoPace:
         if not round.drafts:
             self.until_trial -= 1
             return
-        self.accepted, self.judged = self.DECAY * self.accepted, self.DECAY * self.judged
+        self.accepted *= self.DECAY
+        self.judged *= self.DECAY
         for i, draft in enumerate(round.drafts[: round.accepted + 1]):
             # The chance that a draft had says more than how its coin fell.
             chance = min(1.0, round.p[i].item(draft) / round.q[i].item(draft))
-            self.accepted, self.judged = self.accepted + chance, self.judged + 1
+            self.accepted += chance
+            self.judged += 1
             if i == 0:
                 self.prior_weight *= self.DECAY if chance > 0.01 else 0.5  # a guess with no chance at all is telling
         # A drafter must catch up on the tokens that it missed, so the wait doubles while trials fail.
@@ -110,15 +119,16 @@ class ConfidencePace(AutoPace):
 
 def average_pace(target: Model, drafter: Drafter, greedy: bool) -> AutoPace:
     # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.
-    sure = greedy and drafter.stop_when_unsure()
-    kind, longest = (ConfidencePace, LONGEST_IF_SURE) if sure else (AutoPace, drafter.longest or LONGEST)
-    return kind(target, drafter.cost, drafter.round_cost, longest)
+    if greedy and drafter.stop_when_unsure():
+        return ConfidencePace(target, drafter.cost, drafter.round_cost, LONGEST_IF_SURE)
+    return AutoPace(target, drafter.cost, drafter.round_cost, drafter.longest or LONGEST)
 
 
 def choose_pace(
     length: str | int | None, target: Model, drafter: Drafter, greedy: bool = False
 ) -> AutoPace | FixedPace:
-    own_pace, drafter = getattr(drafter, "own_pace", None), UserDrafter(drafter)  # see guessing.py
+    own_pace = getattr(drafter, "own_pace", None)  # see guessing.py
+    drafter = as_drafter(drafter)
     if length is None or length == "auto":
         pace = (own_pace and own_pace(target, greedy)) or average_pace(target, drafter, greedy)
         if pace.speedup(pace.PRIOR) < 1 + pace.TOLERANCE:
@@ -146,9 +156,10 @@ def step_cost(model: Model, tokens: int, mtp: bool = False, n_logits: int | None
 
 def block_costs(network: BlockNetwork, target: Model) -> tuple[float, float]:
     """Of a block drafter's pass, which always runs in torch, and of each draft that the target's head reads from it."""
-    layers, size, device = network.n_layers, network.cfg.block_size, network.mask_embedding.device
-    block = torch_cost(layers, layers * network.weights_per_layer, size, device)
+    prices = torch_prices(network.mask_embedding.device)
+    size = network.cfg.block_size
+    block = prices.cost(network.n_layers, network.n_layers * network.weights_per_layer, size)
     head = target.cfg.vocab_size * target.cfg.dim
     if network.reads_drafts:
-        return block, torch_cost(0, head, 1, device)
-    return block + torch_cost(0, head, size - 1, device), 0.0
+        return block, prices.cost(0, head, 1)
+    return block + prices.cost(0, head, size - 1), 0.0

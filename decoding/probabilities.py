@@ -21,17 +21,21 @@ def probabilities(logits: Logits, history: History) -> Distribution:
     if isinstance(logits, Candidates):  # the engine has taken the top k, as no penalty or mask is in use
         return softmax_filtered(logits, history.cfg, history.vocab_size)
     scores = logits[: history.vocab_size]  # some models pad their vocabulary with rows that spell nothing
-    return filtered(controlled(scores, history) if history.has_controls else scores, history.cfg)
+    if history.has_controls:
+        scores = controlled(scores, history)
+    return filtered(scores, history.cfg)
 
 
 def controlled(logits: np.ndarray, history: History) -> np.ndarray:
     """Penalties and masks. A mask is a score of -inf. A new one must also set `History.has_controls`."""
-    cfg, scores = history.cfg, logits.astype(np.float64)
+    cfg = history.cfg
+    scores = logits.astype(np.float64)
     if history.generated < cfg.min_tokens:
         scores[history.eos_ids] = -np.inf
     if cfg.repetition_penalty != 1:  # dividing a negative logit would reward the repeat
         lowered = np.where(scores < 0, scores * cfg.repetition_penalty, scores / cfg.repetition_penalty)
-        scores = np.where(history.in_prompt | (history.counts > 0), lowered, scores)
+        seen = history.in_prompt | (history.counts > 0)
+        scores = np.where(seen, lowered, scores)
     if cfg.frequency_penalty or cfg.presence_penalty:
         scores -= history.counts * cfg.frequency_penalty + (history.counts > 0) * cfg.presence_penalty
     if history.thinking:
@@ -51,13 +55,16 @@ def filtered(scores: np.ndarray, cfg: SampleConfig) -> Distribution:
         floor = float(scores[best]) + cfg.temperature * math.log((1 - cfg.top_p or 1) / len(scores))
         tokens = (-np.maximum(scores, floor, dtype=np.float64)).argsort(kind="stable")
         tokens = np.concatenate([[best], tokens[tokens != best]])
-    return softmax_filtered(Candidates(tokens, scores[tokens].astype(np.float64)), cfg, len(scores))
+    candidates = Candidates(tokens, scores[tokens].astype(np.float64))
+    return softmax_filtered(candidates, cfg, len(scores))
 
 
 def top_k(scores: np.ndarray, k: int) -> np.ndarray:
     """The k best tokens, best first. A tie goes to the lower token, as it does in greedy decoding."""
-    tokens = (scores >= np.partition(scores, -k)[-k]).nonzero()[0]
-    return tokens[(-scores[tokens]).argsort(kind="stable")[:k]]
+    kth_best = np.partition(scores, -k)[-k]
+    tokens = (scores >= kth_best).nonzero()[0]
+    order = (-scores[tokens]).argsort(kind="stable")
+    return tokens[order[:k]]
 
 
 def softmax_filtered(candidates: Candidates, cfg: SampleConfig, vocab_size: int) -> Distribution:
@@ -70,7 +77,9 @@ def softmax_filtered(candidates: Candidates, cfg: SampleConfig, vocab_size: int)
 
     weights = np.exp((logits - best) / max(cfg.temperature, 1e-200))  # a lower one could only overflow
     mass = np.add.accumulate(weights)
-    kept = int(mass.searchsorted(cfg.top_p * mass.item(-1))) + 1 if cfg.top_p < 1 else len(mass)
+    kept = len(mass)
+    if cfg.top_p < 1:
+        kept = int(mass.searchsorted(cfg.top_p * mass.item(-1))) + 1
     if cfg.min_p:
         weights[weights < cfg.min_p] = 0
         mass = np.add.accumulate(weights)
@@ -86,21 +95,27 @@ class TargetDistributions(Sequence[Distribution]):
     """
 
     def __init__(self, logits: Rows, history: History, start: int, drafts: list[int]) -> None:
-        self.logits, self.history, self.start, self.drafts = logits, history, start, drafts
+        self.logits = logits
+        self.history = history
+        self.start = start
+        self.drafts = drafts
         self.rows: list[Distribution | None] = [None] * len(logits)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, j: Any) -> Any:  # an index or a slice
-        if not self.drafts and self.rows[j] is None:  # a plain step, whose history is the right one already
-            self.rows[j] = probabilities(self.logits[j], self.history)
-        if (row := self.rows[j]) is None:
+        if type(j) is slice:
+            return [self[i] for i in range(len(self))[j]]
+        if self.rows[j] is None:
             # The row must see the history that plain decoding would have had, or penalties would differ.
-            later = self.history.replace(self.start, self.drafts[: j % len(self.rows)])
-            row = self.rows[j] = probabilities(self.logits[j], self.history)
-            self.history.replace(self.start, later)
-        return [self[i] for i in range(len(self))[j]] if type(j) is slice else row
+            earlier_drafts = self.drafts[: j % len(self.rows)]
+            replaced = self.history.replace(self.start, earlier_drafts)
+            self.rows[j] = probabilities(self.logits[j], self.history)
+            self.history.replace(self.start, replaced)
+        return self.rows[j]
+
+    # A rule may treat it as any other list.
 
     def __setitem__(self, j: int, row: Distribution) -> None:
         self.rows[j] = row

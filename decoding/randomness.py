@@ -23,7 +23,8 @@ class Randomness:
         """A token for `position`, in proportion to its weight. A token of weight 0 is never a candidate."""
         candidates = (weights > 0).nonzero()[0]
         edges = np.add.accumulate(weights[candidates])
-        return candidates.item(bisect(edges, self.uniform() * edges.item(-1), hi=len(edges) - 1))
+        point = self.uniform() * edges.item(-1)
+        return candidates.item(bisect(edges, point, hi=len(edges) - 1))
 
 
 class SharedNoise(Randomness):

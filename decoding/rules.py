@@ -9,8 +9,8 @@ from decoding.randomness import Randomness
 
 
 def residual(p: Distribution, q: Distribution, weight: float = 1.0) -> Distribution:
-    """(weight p - q)+, not normalised: the probability that drafting from q leaves unserved."""
-    return np.maximum((p if weight == 1 else weight * p) - q, 0.0)
+    """The block rule's residual, (weight p - q)+. With a weight of 1 it is the rejection rule's."""
+    return np.maximum(weight * p - q, 0.0)
 
 
 def block_rule(
@@ -41,7 +41,8 @@ def match_rule(
     With `SharedNoise` these are the very draws that plain decoding makes, so the text is the same.
     """
     for i, draft in enumerate(drafts):
-        if (token := rng.choose(p[i], position + i)) != draft:
+        token = rng.choose(p[i], position + i)
+        if token != draft:
             return i, token
     return len(drafts), rng.choose(p[-1], position + len(drafts))
 
@@ -54,6 +55,10 @@ def topp_rule(
     Each token looks plausible, yet how often it appears is now up to the drafter, not the target.
     """
     kept = 0
-    while kept < len(drafts) and (chance := p[kept][drafts[kept]]) > 0 and (p[kept] > chance).sum() < 5:
+    for draft in drafts:
+        chance = p[kept][draft]
+        likelier = (p[kept] > chance).sum()
+        if chance == 0 or likelier >= 5:
+            break
         kept += 1
     return kept, rng.choose(p[kept], position + kept)

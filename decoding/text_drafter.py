@@ -29,8 +29,10 @@ class Reader:
     CHOICES = 32
 
     def __init__(self, model: Model, vocab_size: int) -> None:
-        self.model, self.top = as_engine(model), TopK(min(self.CHOICES, vocab_size), vocab_size)
-        self.cache, self.cached = self.model.new_cache(1), 0  # `cached` rises only once the rows are written
+        self.engine = as_engine(model)
+        self.top = TopK(min(self.CHOICES, vocab_size), vocab_size)
+        self.cache = self.engine.new_cache(1)
+        self.cached = 0  # rises only once the rows are written
         self.tokens: list[int] = []
         self.known: dict[int, Choices] = {}  # after so many of the tokens
 
@@ -49,7 +51,7 @@ class Reader:
             self.make_room(count)
             n_logits = 1 if count == 1 or count - 1 in self.known else 2
             self.cache.length = self.cached = min(self.cached, count - n_logits)
-            rows = self.model.step(self.tokens[self.cached : count], self.cache, n_logits, top=self.top).logits
+            rows = self.engine.step(self.tokens[self.cached : count], self.cache, n_logits, top=self.top).logits
             self.cached = count
             for position, row in enumerate(rows, start=count - n_logits + 1):
                 if not isinstance(row, Candidates):
@@ -63,9 +65,9 @@ class Reader:
     def make_room(self, count: int) -> None:
         """How many tokens a text will take is not known beforehand, so the cache grows by doubling."""
         if count > self.cache.rows.shape[-2]:
-            capacity = min(self.model.cfg.max_seq_len, max(512, 2 ** count.bit_length()))
-            self.model.prepare(capacity, speculative=True)
-            cache = self.model.new_cache(capacity)
+            capacity = min(self.engine.cfg.max_seq_len, max(512, 2 ** count.bit_length()))
+            self.engine.prepare(capacity, speculative=True)
+            cache = self.engine.new_cache(capacity)
             cache.rows[..., : self.cached, :] = self.cache.rows[..., : self.cached, :]
             self.cache = cache
 
@@ -87,6 +89,7 @@ class Mark(NamedTuple):
 
 
 class TextDrafter(GuessingDrafter):
+    built_in = True
     LONGEST_TOKEN = 8  # of the draft model's tokens that one of the target's may be made of
     RIVALS = 6  # continuations that are checked against the target's last token
     BEFORE = 4  # of the target's tokens are encoded along with a continuation
@@ -94,7 +97,7 @@ class TextDrafter(GuessingDrafter):
     def __init__(self, model: Model, tokenizer: Tokenizer, target_tokenizer: Tokenizer) -> None:
         self.tokenizer, self.target_tokenizer = tokenizer, target_tokenizer
         self.reader = Reader(model, tokenizer.vocab_size)
-        self.cost = self.reader.model.cost(1)
+        self.cost = self.reader.engine.cost(1)
         self.transcript = Transcript(tokenizer, [])
         self.marks: list[Mark] = []  # after the prompt, and after each generated token
         self.verified = self.n_prompt = 0  # in the target's tokens
@@ -127,7 +130,7 @@ class TextDrafter(GuessingDrafter):
 
     def guess(self, history: History) -> Guess | None:
         self.follow(history)
-        count, context = len(self.transcript.tokens), self.reader.model.cfg.max_seq_len
+        count, context = len(self.transcript.tokens), self.reader.engine.cfg.max_seq_len
         if self.marks[-1].waiting or not 0 < count <= context - self.LONGEST_TOKEN:
             return None
         before = b"".join(map(self.target_tokenizer.spelling, history.tokens[-self.BEFORE :]))

@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 import torch
 
-from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, UserError, require
-from console import install_line, need, note
+from config import LoadConfig, UserError, require
 from dataio.bpe import Tokenizer
-from dataio.loading import is_hugging_face, read_draft_model
-from dataio.prompts import opens_chat
+from dataio.loading import read_draft_model
 from decoding.costs import step_size
-from decoding.engine import Engine, LanguageModel, TorchEngine
-from devices import pick_device
+from decoding.engine import Engine, LanguageModel, TorchEngine, chosen_attn
 from engines.errors import ModelEdited, NotCompiled
 from model import DeepSeekFlashMini
-from settings import is_out_of_memory
+from support.console import install_line, need, note
+from support.devices import pick_device
+from support.settings import is_out_of_memory
 from zoo.blocks import BlockNetwork
+from zoo.llama import Llama
 
 COMPILE_SECONDS = 15  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
 BRIEF_SECONDS = 1.2  # a job this long on model.py ends about as soon as if the cached kernels were loaded for it
@@ -37,14 +37,6 @@ class Job(NamedTuple):
     requests: int
     tokens: int  # at most, in each
     prefers_model_py: bool = False  # if it is brief, as what a reader has just read is then what runs
-
-
-def command_job(ask: PromptConfig, n_prompts: int, sampling: SampleConfig, spec: SpecConfig) -> Job:
-    """The job of one generate.py command."""
-    if opens_chat(ask):  # ten answers are worth compiling for with a large model, and not with a small one
-        return Job(requests=10, tokens=SampleConfig.max_new_tokens)
-    large_drafter = spec.draft is not None and is_hugging_face(spec.draft)
-    return Job(max(1, n_prompts) * ask.num_samples, sampling.max_new_tokens, prefers_model_py=not large_drafter)
 
 
 def decoding_device(cfg: LoadConfig, model: LanguageModel) -> torch.device:
@@ -66,7 +58,9 @@ class Launcher:
         survive_forks()
         can_round = name in (None, "fused")
         require(can_round or not quantize, f"--quantize needs the fused engine; leave out --engine {name}")
-        self.device, self.attn, self.quantize = device, attn, quantize
+        self.device = device
+        self.attn = attn
+        self.quantize = quantize
         self.insisting = "--quantize" if quantize else "--engine fused" if name == "fused" else ""  # on the fused one
         if self.insisting:
             asked = self.insisting
@@ -76,15 +70,16 @@ class Launcher:
         if quantize:
             note(f"warning: --quantize {quantize} rounds the weights, so the output follows a slightly different model")
         self.name = name or ("fused" if device.type == "cpu" and attn is None else "torch")
-        self.may_compile, self.draft_as_stored = True, False
-        self.rounded: list[Engine] = []  # those started with int8 weights
+        self.may_compile = True
+        self.draft_as_stored = False
         self.other_tokenizers: dict[str, Tokenizer] = {}  # of the draft models that do not share the target's
 
     def start_target(self, model: LanguageModel, job: Job | None = None) -> Engine:
+        if self.name == "fused" and not self.insisting and chosen_attn(model) == "naive":
+            self.name = "torch"  # the kernels have only the absorbed path
         if job and not self.insisting:
-            seconds = (
-                min(job.requests, 10**6) * min(job.tokens, model.cfg.max_seq_len) * TorchEngine(model).cost(1) / 1e6
-            )
+            tokens = min(job.requests, 10**6) * min(job.tokens, model.cfg.max_seq_len)
+            seconds = tokens * TorchEngine(model).cost(1) / 1e6
             self.may_compile = seconds > COMPILE_SECONDS
             brief = job.prefers_model_py and seconds < BRIEF_SECONDS
             if brief and self.name == "fused" and isinstance(model, DeepSeekFlashMini):
@@ -109,8 +104,8 @@ class Launcher:
         """A block drafter runs in torch. A large draft model is rounded unasked, which changes only its guesses."""
         if isinstance(drafter, BlockNetwork):
             return drafter
-        large = not isinstance(drafter, DeepSeekFlashMini)
-        return self.start(drafter.to(self.device), int8=large and not self.draft_as_stored, who=" for the drafter")
+        int8 = isinstance(drafter, Llama) and not self.draft_as_stored
+        return self.start(drafter.to(self.device), int8, who=" for the drafter")
 
     def start(self, model: LanguageModel, int8: bool, who: str = "") -> Engine:
         has_mla = isinstance(model, DeepSeekFlashMini)
@@ -121,9 +116,7 @@ class Launcher:
             return Compiled(model, self.device, self.attn)
         if self.name == "fused" and has_numba():
             try:
-                engine = start_fused(model, int8, self.may_compile)
-                self.rounded += [engine] if int8 else []
-                return engine
+                return start_fused(model, int8, self.may_compile)
             except NotCompiled:
                 note(f"using the torch engine{who}; add --engine fused once to compile the much faster default")
             except ModelEdited as edit:

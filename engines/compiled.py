@@ -10,23 +10,22 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from config import require
-from console import note
-from decoding.costs import step_size, weights_cost
-from decoding.engine import LanguageModel, Rows, States, Step, TopK, TorchEngine, as_batch, fetch, stacked
-from devices import require_compiler
+from decoding.costs import Prices, step_size, torch_prices
+from decoding.engine import LanguageModel, Rows, States, Step, TopK, TorchEngine, as_batch, chosen_attn, fetch, stacked
 from model import Cache, DeepSeekFlashMini, MoE
+from support.console import note
+from support.devices import require_compiler
 
 BLOCK = 9  # the newest token and eight drafts
 SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
 assert BLOCK <= MoE.FEW_TOKENS  # sorting tokens by expert would need their numbers on the host
-PER_STEP, PER_LAYER, PER_BLOCK_LAYER = 150, 50, 65  # microseconds beside the weights' own; a guess for a GPU
 
 Outputs = tuple[Tensor, Tensor, Tensor]  # states, logits and the new cache rows
 
@@ -48,16 +47,14 @@ class FixedCache(Cache):
         return torch.stack([rows[..., self.rows.shape[-2] :, :] for rows in self.extended])
 
 
-def fixed_step(
-    model: LanguageModel, depth: int, hidden: Tensor | None, tokens: Tensor, rows: Tensor, start: Tensor
-) -> Outputs:
+def fixed_step(model: Any, depth: int, hidden: Tensor | None, tokens: Tensor, rows: Tensor, start: Tensor) -> Outputs:
     """The trunk if `depth` is -1, or else that MTP module. The trunk gives the states after every layer."""
     cache = FixedCache(rows, start)
-    if hidden is not None and isinstance(model, DeepSeekFlashMini):
-        return *model.mtp_forward(hidden, tokens, cache, depth), cache.new_rows()
+    if hidden is not None:
+        states, logits = model.mtp_forward(hidden, tokens, cache, depth)
+        return states, logits, cache.new_rows()
     states, logits = model.forward_trunk(tokens, cache, taps=tuple(range(model.cfg.n_layers + 1)))
-    last = states[:, :, -1]
-    final = model.norm(last) if isinstance(model, DeepSeekFlashMini) else model.norm(last, model.final_norm)
+    final = model.norm(states[:, :, -1])
     return torch.cat([states, final[:, :, None]], dim=2), logits, cache.new_rows()
 
 
@@ -110,7 +107,7 @@ class Compiled(TorchEngine):
     def __init__(self, model: LanguageModel, device: torch.device, attn: str | None = None) -> None:
         if self.backend == "inductor":
             require_compiler("--engine compiled", device)
-        super().__init__(model, attn)
+        super().__init__(model, attn or chosen_attn(model) or "absorb")  # a compiled step cannot change its path
         self.device = device
         if isinstance(model, DeepSeekFlashMini):
             with self.decoding():
@@ -163,9 +160,9 @@ class Compiled(TorchEngine):
         return Step(*self.run(depth, stacked(hidden), tokens, cache, 1, top))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        layers, weights = step_size(self.cfg, mtp)
-        size, per_layer = (1, PER_LAYER) if tokens == 1 else (BLOCK, PER_BLOCK_LAYER)
-        return PER_STEP + layers * per_layer + weights_cost(weights, size, self.device)
+        eager = torch_prices(self.device)  # the weights take as long as uncompiled; the overhead is a guess for a GPU
+        prices = Prices(step=150, layer=50, layer_if_several=15, reading=eager.reading, multiplying=eager.multiplying)
+        return prices.cost(*step_size(self.cfg, mtp), 1 if tokens == 1 else BLOCK)
 
     def step_for(self, depth: int, size: int, rows: Tensor) -> FixedStep:
         if (key := (depth, size, rows.data_ptr())) not in self.steps:
@@ -181,7 +178,7 @@ class Compiled(TorchEngine):
             with torch._dynamo.config.patch(recompile_limit=256):  # each model, module and pair of sizes is one
                 return graphs(model, depth, hidden, tokens, rows, start)
 
-        read = [rows, model.rope, *(model.state_dict().values() if isinstance(model, DeepSeekFlashMini) else ())]
+        read = [rows, model.rope, *model.state_dict().values()]
         if not rows.is_cuda:
             step()  # which compiles it
             return FixedStep(step, hidden, tokens, start, read)
@@ -202,4 +199,4 @@ class Compiled(TorchEngine):
                 step.hidden[:, :count] = hidden
             states, logits, new_rows = step.run()
             cache.rows[..., start : cache.length, :] = new_rows[..., :count, :]
-            return states[:, :count].clone(), fetch(logits[:, count - n_logits : count].clone(), top)
+            return states[:, :count].clone(), fetch(logits[:, max(0, count - n_logits) : count].clone(), top)

@@ -1,6 +1,8 @@
 """What the fused engines of the two architectures share: the head, narrowing its logits, and the costs."""
 
 import math
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,25 +11,33 @@ from numpy import ndarray as Array
 from torch import Tensor
 
 from config import require
-from decoding.costs import step_size
+from decoding.costs import Prices, step_size
 from decoding.engine import Candidates, Engine, Rows, TopK
 from engines.integer_simd import TILED, multiply_add, vnni
 from engines.jit import entry_point, inlined, kernel
 from engines.kernels import as_floats, from_sort_key, multiply, sort_key
 from engines.simd import LANES, all_below, load, splat
 from engines.threads import serve, wake_workers
-from model import Cache
+from model import Cache, last_states
 
 MOST_CANDIDATES = 256  # with a larger top-k, whole rows are returned
 NO_TOKENS, NO_LOGITS = np.empty((0, 0), np.int64), np.empty((0, 0))
 
 # What a step takes on two cores with AVX-512, in microseconds. benchmarks/steps.py measures the same.
-PER_STEP, PER_ROW = 20, 15  # of Python, for the call and for sampling from each row of logits
+# `step` and `token` are Python's time, for the call and for sampling from each row of logits.
+CACHED = Prices(step=20, token=15, layer=5, reading=3.7e-5, multiplying=2.2e-5)
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
-PER_CACHED_LAYER, PER_CACHED_WEIGHT, PER_CACHED_PRODUCT = 5, 5.9e-5, 2.2e-5
-PER_LAYER, PER_BYTE = 50, 3e-5  # of a model that is read from memory
+PER_BYTE = 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 1.15e-5 * 16 / LANES
 PER_INTEGER_PRODUCT = 0.88e-5 if TILED else (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
+
+
+@cache
+def prices_from_memory(bytes_per_weight: int) -> Prices:
+    """Memory and arithmetic overlap, though not perfectly."""
+    multiplying = PER_INTEGER_PRODUCT if bytes_per_weight == 1 else PER_FLOAT_PRODUCT
+    reading = PER_BYTE * bytes_per_weight
+    return replace(CACHED, layer=50, reading=reading, multiplying=multiplying, reading_and_multiplying=math.hypot)
 
 
 @inlined
@@ -107,14 +117,12 @@ class Fused(Engine):
         return self.logits(as_floats(states), top)
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        cfg, size, python = self.cfg, self.head_weights.itemsize, PER_STEP + PER_ROW * tokens
-        (layers, weights), head = step_size(cfg, mtp), cfg.vocab_size * cfg.dim
-        if weights * size < CACHE_BYTES:  # the cores share the head
-            per_weight = PER_CACHED_WEIGHT + PER_CACHED_PRODUCT * (tokens - 1)
-            return python + layers * PER_CACHED_LAYER + (weights - head / 2) * per_weight
-        # Memory and arithmetic overlap, though not perfectly.
-        per_product = PER_INTEGER_PRODUCT if size == 1 else PER_FLOAT_PRODUCT
-        return python + layers * PER_LAYER + weights * math.hypot(PER_BYTE * size, per_product * tokens)
+        layers, weights = step_size(self.cfg, mtp)
+        size = self.head_weights.itemsize
+        if weights * size < CACHE_BYTES:
+            head = self.cfg.vocab_size * self.cfg.dim
+            return CACHED.cost(layers, weights - head / 2, tokens)  # the cores share the head
+        return prices_from_memory(size).cost(layers, weights, tokens)
 
     def checked(self, taps: tuple[int, ...]) -> tuple[int, ...]:
         require(all(0 <= tap <= self.cfg.n_layers for tap in taps), f"taps must be from 0 to {self.cfg.n_layers}")
@@ -139,5 +147,4 @@ class Fused(Engine):
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
         require(len(hidden) == 1, "the fused engine takes the states of one sequence")
-        skipped = 0 if n_logits is None else max(0, hidden.shape[1] - n_logits)
-        return hidden, torch.as_tensor(self.head(hidden[0, skipped:]))[None]
+        return hidden, torch.as_tensor(self.head(last_states(hidden, n_logits)[0]))[None]

@@ -281,8 +281,11 @@ class FusedDeepSeek(Fused):
     cfg: ModelConfig
 
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
-        self.cfg, self.weights = model.cfg, gather_weights(model, int8)
-        self.held, self.head_weights = Held(self.weights), self.weights.head
+        self.cfg = model.cfg
+        self.precision = torch.int8 if int8 else torch.float32
+        self.weights = gather_weights(model, int8)
+        self.held = Held(self.weights)
+        self.head_weights = self.weights.head
         self.warm_up()
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from config import UserError
 from decoding.engine import States, Step, TopK
-from devices import keep_freed_memory
 from engines.fused import Fused
 from engines.int8 import as_int8
 from engines.jit import Held, entry_point, kernel
 from engines.kernels import add, as_floats, as_weights, attend, columns, embed, gated, linear, paste, rms_norm, rotate
 from engines.threads import task, wake_workers
 from model import Cache
+from support.devices import keep_freed_memory
 from zoo.llama import Llama
 
 Projection = namedtuple("Projection", "weight bias norm")  # the last two are empty where a model has none
@@ -96,14 +96,20 @@ def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_we
 class FusedLlama(Fused):
     def __init__(self, model: Llama, int8: bool = False) -> None:
         keep_freed_memory()
-        self.model, self.cfg, stored = model, model.cfg, as_int8 if int8 else as_weights
-        layers, head = iter(model.layers), model.head
+        self.model = model
+        self.cfg = model.cfg
+        self.precision = torch.int8 if int8 else model.embed.dtype
+        stored = as_int8 if int8 else as_weights
+        layers = iter(model.layers)
+        head = model.head
         if int8 and (read := model.read):  # a layer at a time, so that the 16-bit weights never fill the memory
             names = model.cfg.layer_shapes()
             layers = ({name: read(f"model.layers.{i}.{name}") for name in names} for i in range(model.cfg.n_layers))
             head = read("model.embed_tokens.weight" if model.head is model.embed else "lm_head.weight")
-        self.table, self.head_weights = as_weights(model.embed), stored(head)
-        self.layers, self.norm = [Held(gather_layer(w, stored)) for w in layers], as_floats(model.final_norm)
+        self.table = as_weights(model.embed)
+        self.head_weights = stored(head)
+        self.layers = [Held(gather_layer(w, stored)) for w in layers]
+        self.norm = as_floats(model.final_norm)
         self.warm_up()
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:

@@ -22,11 +22,11 @@ import torch.nn.functional as F
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
-from devices import empty_weights
 from engines.integer_simd import GROUP, TILE, TILED, dot, dot_tile, load_group, round_group
 from engines.jit import inlined, kernel
 from engines.simd import LANES, LINE, fma, load, load_bfloat16, load_float, prefetch, splat, store, times
 from engines.threads import task
+from support.devices import empty_weights
 
 SCALES_AT = 4  # bytes into a panel
 AHEAD = 6144  # bytes of weights that are asked for before they are needed

@@ -15,8 +15,8 @@ from numba.core import cgutils, event
 from numba.core.caching import FunctionCache
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
-from console import note
 from engines.errors import NotCompiled
+from support.console import note
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Sums may be reordered, which is what lets them be vectorised. NaN and infinity keep their meaning.
@@ -24,7 +24,8 @@ OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "n
 HERE = Path(__file__).resolve().parent
 # Numba would notice a change in an entry point's own file only, so the cache's folder is named after them all.
 SOURCES = [file.read_bytes() for file in sorted(HERE.glob("*.py"))]
-VERSION = hashlib.sha256(b"".join(SOURCES)).hexdigest()[:12]
+# Cached code names its modules, and an editable install runs these same files under other names.
+VERSION = hashlib.sha256(b"".join([*SOURCES, __name__.encode()])).hexdigest()[:12]
 
 
 def kernel(function: F, **options: Any) -> F:

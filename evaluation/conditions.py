@@ -5,9 +5,7 @@ import sys
 
 import torch
 
-from decoding.engine import LlamaConfig
-from decoding.interfaces import Model
-from engines import Launcher
+from decoding.engine import Engine
 from zoo.blocks import BlockNetwork
 
 LIBRARIES = ("torch", "numpy", "tokenizers", "numba")
@@ -25,12 +23,6 @@ def machine(device: torch.device) -> dict[str, object]:
     }
 
 
-def precision(runner: Model | BlockNetwork, launcher: Launcher) -> str:
+def precision(engine: Engine | BlockNetwork) -> str:
     """The type of its matrices. The models of model.py are loaded as float32, which widens them exactly."""
-    if isinstance(runner, BlockNetwork):
-        dtype = max(runner.parameters(), key=torch.numel).dtype
-    elif runner in launcher.rounded:
-        dtype = torch.int8
-    else:
-        dtype = vars(runner)["model"].embed.dtype if isinstance(runner.cfg, LlamaConfig) else torch.float32
-    return str(dtype).removeprefix("torch.")
+    return str(engine.precision).removeprefix("torch.")

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from config import UserError, require
-from console import note
 from dataio.corpus import FIELDS, messages_in
 from dataio.files import format_of, open_bytes, open_text
 from dataio.records import FORMATS, Records, read_records
 from dataio.saving import replacing
+from support.console import note
 
 MAX_FILE = 50_000_000  # bytes, once unpacked
 MAX_QUESTIONS = 1_000_000

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from console import note
 from dataio.saving import append_line, locked, recover_lines, replacing
 from evaluation import report, scoring
 from evaluation.prompt_sets import Question
+from support.console import note
 
 PLAIN = ""  # in place of a drafter's name
 Key = tuple[str | float, ...]  # model, benchmark, index, and in a sweep the temperature
@@ -47,24 +47,28 @@ def open_journal(out: Path, identity: object) -> Iterator[Journal]:
                 journal.path.unlink()
 
 
+class Trial(NamedTuple):
+    """One way to speculate, as `Generator.stream` takes it."""
+
+    draft: str
+    draft_length: str | int
+    verify: str
+
+
 @dataclass
 class Subject:
-    """One model at one temperature, and how it is asked. A run's name is DRAFTER, or in a sweep DRAFTER@SIZE."""
+    """One model at one temperature, and how it is asked."""
 
     name: str
     chat: bool
     about: dict[str, Any]
-    lengths: dict[str, int] = field(default_factory=dict)  # of the runs that have their own
-    drafts: dict[str, str] = field(default_factory=dict)  # what --draft calls each run's drafter
-    precisions: dict[str, str | None] = field(default_factory=dict)
-    swept: tuple[float, ...] = ()  # its temperature, if there are others
+    trials: dict[str, Trial] = field(default_factory=dict)  # by the name of their run: DRAFTER[@SIZE][/RULE]
+    precisions: dict[str, str | None] = field(default_factory=dict)  # of each drafter
+    swept: tuple[str, ...] = ()  # which of temperature, block_size and verify take several values
 
     def key(self, benchmark: str, index: int) -> Key:
-        return (self.name, benchmark, index, *self.swept)
-
-    def speculation(self, run: str, shared: dict[str, Any]) -> dict[str, Any]:
-        length = self.lengths.get(run, shared["draft_length"])
-        return shared | {"draft": self.drafts[run], "draft_length": length}
+        temperature = [self.about["temperature"]] if "temperature" in self.swept else []
+        return (self.name, benchmark, index, *temperature)
 
 
 def block_size(draft_length: str | int | None) -> int | None:
@@ -72,18 +76,21 @@ def block_size(draft_length: str | int | None) -> int | None:
 
 
 def write_result(
-    subject: Subject, drafter: str, benchmarks: dict[str, list[Question]], journal: Journal,
-    settings: dict[str, Any], stem: str,
-) -> list[report.Row]:  # fmt: skip
+    subject: Subject, run: str, benchmarks: dict[str, list[Question]], journal: Journal, stem: str
+) -> list[report.Row]:
     """The JSON file of one run."""
-    settings = subject.speculation(drafter, settings) | subject.about | {"chat": subject.chat}
-    draft, size = settings["draft"], block_size(settings["draft_length"])
-    settings |= {"block_size": size, "draft_precision": subject.precisions.get(draft)}
-    result = {"model": subject.name, "drafter": draft, "block_size": size, "complete": True, "settings": settings}
-    greedy, thinking = not settings["temperature"], (settings["think_start"], settings["think_end"])
+    trial = subject.trials[run]
+    draft = trial.draft
+    size = block_size(trial.draft_length)
+    settings = subject.about | trial._asdict()
+    settings |= {"chat": subject.chat, "block_size": size, "draft_precision": subject.precisions[draft]}
+    result: dict[str, Any] = {"model": subject.name, "drafter": draft, "block_size": size}
+    result |= {"complete": True, "settings": settings}
+    greedy = not settings["temperature"]
+    thinking = (settings["think_start"], settings["think_end"])
 
     def figures(name: str, tried: list[tuple[Question, Any]]) -> dict[str, Any]:
-        ours, plain = ([runs[who] for _, runs in tried if runs] for who in (drafter, PLAIN))
+        ours, plain = ([runs[who] for _, runs in tried if runs] for who in (run, PLAIN))
         found = scoring.figures(ours, plain, greedy)
         found["num_too_long"] = len(tried) - len(ours)
         found["num_cut_short"] = sum(turns[-1]["finish_reason"] in ("length", "context") for turns in ours)
@@ -105,18 +112,18 @@ def write_result(
         }
         if name == "gsm8k" and (cut := result[name]["num_cut_short"]):
             note(f"{cut} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
-        idle = Counter(turn["warning"] for _, runs in tried if runs for turn in runs[drafter] if "warning" in turn)
+        idle = Counter(turn["warning"] for _, runs in tried if runs for turn in runs[run] if "warning" in turn)
         for warning, count in idle.items():
             note(f"warning: in {count} answer(s) of {name}, {warning}")
         if name == "humaneval":
             with replacing(Path(f"{stem}-humaneval.jsonl")) as partial, open(partial, "w", encoding="utf-8") as file:
-                for question, (turn,) in ((question, runs[drafter]) for question, runs in tried if runs):
+                for question, (turn,) in ((question, runs[run]) for question, runs in tried if runs):
                     text = scoring.whole_text(turn, thinking)
                     code = scoring.code_completion(text, subject.chat, question.turns[0], thinking)
                     print(json.dumps({"task_id": question.reference, "completion": code}), file=file)
     with replacing(Path(f"{stem}.json")) as partial:
         partial.write_text(json.dumps(result, indent=2), "utf-8")
     note(f"wrote {stem}.json")
-    swept = {"temperature": settings["temperature"]} if subject.swept else {}
-    swept |= {"block_size": size} if drafter != draft else {}
-    return [(subject.name, draft, name, result[name] | swept) for name in benchmarks]
+    point = {key: settings[key] for key in ("temperature", "draft_length", "verify")} | {"block_size": size or "auto"}
+    swept = {key: point[key] for key in subject.swept}
+    return [(subject.name, draft, name, result[name] | swept | {"point": point}) for name in benchmarks]

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-import cli
+from support.cli import SCRIPTS, run_script
 
 from config import require
 
@@ -12,13 +12,13 @@ def dispatch() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
         return print(__doc__)
-    require(name in cli.SCRIPTS, f"there is no command {name!r}; {__doc__}")
+    require(name in SCRIPTS, f"there is no command {name!r}; {__doc__}")
     sys.argv[0] = f"flashmini {name}"
     importlib.import_module(f"flashmini.{name}").main()
 
 
 def main() -> None:
-    cli.run(dispatch)
+    run_script(dispatch)
 
 
 if __name__ == "__main__":

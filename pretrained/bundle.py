@@ -16,5 +16,5 @@ if __name__ == "__main__":
         checkpoint.write(drafter_file.pack(network.bfloat16(), "bundled", "its target's writing"), drafter_file.BUNDLED)
     else:
         model, tokenizer = checkpoint.unpack(contents, source)
-        trained_on = "TinyStories and Chinese prose of the 1920s to 40s"
-        checkpoint.write(checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", trained_on), checkpoint.BUNDLED)
+        contents = checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", checkpoint.BUNDLED_TRAINED_ON)
+        checkpoint.write(contents, checkpoint.BUNDLED)

@@ -2,12 +2,21 @@ import pytest
 import torch
 from helpers import ODD, byte_tokenizer, random_model
 
-import console
 from dataio import checkpoint
+from support import console
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
 
 DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    """Workers start on equal shares of this list, and steal from the ends of each other's.
+
+    With the slow tests first, one worker compiles the fused kernels while another runs the quick tests, and so none is
+    compiled twice. The quick tests then even out the finish.
+    """
+    items.sort(key=lambda item: not (item.get_closest_marker("slow") or item.get_closest_marker("slowest")))
 
 
 @pytest.fixture(params=DEVICES)

@@ -130,7 +130,7 @@ def reciting(script, vocab_size, n_prompt=1):
 def generator_for(model, tokenizer, drafter=None, device="cpu", **options):
     """On the torch engine. `drafter` is then available as draft="other"."""
     generator = Generator(model, tokenizer, device, **{"engine": "torch"} | options)
-    generator.draft_models["other"] = drafter or generator.model
+    generator.draft_models["other"] = drafter or generator.target_engine
     return generator
 
 

@@ -33,7 +33,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-import devices
+from support import devices
 
 NAME = "standin"
 aten = torch.ops.aten

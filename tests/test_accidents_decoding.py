@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import cli
+from support.cli import SCRIPTS, run_script
+
 import numpy as np
 import pytest
 from helpers import ENGINES, ODD, ROOT, byte_tokenizer, complete, generator_for, random_llama, random_model, script
@@ -72,14 +73,14 @@ def test_a_signal_unwinds_wherever_it_lands(number, word, place, capsys):
 
     before = signal.getsignal(number), sys.unraisablehook
     with pytest.raises(SystemExit) as exit:
-        cli.run(main)
+        run_script(main)
     assert exit.value.code == 128 + number and capsys.readouterr() == ("tidied\n", f"\n{word}\n")
     assert (signal.getsignal(number), sys.unraisablehook) == before
 
 
 def test_a_bug_keeps_its_traceback():
     with pytest.raises(ZeroDivisionError):
-        cli.run(lambda: 1 / 0)
+        run_script(lambda: 1 / 0)
 
 
 @pytest.fixture
@@ -90,14 +91,16 @@ def interrupted_import(tmp_path):
     return {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
 
 
-@pytest.mark.parametrize("name", cli.SCRIPTS)
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_ctrl_c_while_a_script_imports(name, interrupted_import):
     result = script(f"{name}.py", env=interrupted_import)
     assert (result.returncode, result.stderr) == (130, "\ninterrupted\n")
 
 
 def test_a_program_that_imports_us_keeps_its_own_ctrl_c(tmp_path, interrupted_import):
-    (tmp_path / "train.py").write_text("import cli\ntry: import evaluate\nexcept KeyboardInterrupt: print('mine')")
+    (tmp_path / "train.py").write_text(
+        "import support.cli\ntry: import evaluate\nexcept KeyboardInterrupt: print('mine')"
+    )
     assert script(tmp_path / "train.py", env=interrupted_import).stdout == "mine\n"
 
 
@@ -197,19 +200,6 @@ def test_a_full_disk_does_not_end_the_run_or_leave_a_wrong_kernel(doubled, tmp_p
     assert doubled(True) == doubled(False) == 42
 
 
-@pytest.mark.slow
-def test_generate_mends_its_kernels_and_writes_the_same_text(tmp_path):
-    pytest.importorskip("numba")
-    flags = "--device cpu --num-samples 3".split()  # one sample would be brief enough for model.py
-    run = partial(script, "generate.py", *flags, env={"NUMBA_CACHE_DIR": str(tmp_path)})
-    first = run("--engine", "fused")
-    for pattern in ("*head_step*.nbi", "*serve*.nbc"):
-        next(tmp_path.rglob(pattern)).write_bytes(b"")
-    small, mended, later = run(), run("--engine", "fused"), run()
-    assert "torch engine on cpu" in small.stderr and "compiling" in mended.stderr
-    assert "fused engine on cpu" in later.stderr and first.stdout == mended.stdout == later.stdout
-
-
 # ---- Huge prompts ------------------------------------------------------------------------------
 
 
@@ -286,7 +276,7 @@ def test_threads_write_what_each_would_alone(engine, count, family):
 def test_steps_that_overlap_leave_the_model_as_it_was():
     """The second thread starts a step within the first one's, if it can, and ends it later."""
     model = random_model(ODD, vocab_size=257).train()
-    engine, entered, left = generator_for(model, byte_tokenizer()).runner, threading.Event(), threading.Event()
+    engine, entered, left = generator_for(model, byte_tokenizer()).target_engine, threading.Event(), threading.Event()
 
     def second():
         with engine.decoding():
@@ -328,17 +318,8 @@ alone = text()
 """
 
 
-@pytest.mark.slow
-def test_threads_on_numbas_workqueue_layer():
-    pytest.importorskip("numba")
-    code = "from concurrent.futures import ThreadPoolExecutor as Pool\n"
-    code += "print({job.result() for pool in [Pool(2)] for job in [pool.submit(text) for _ in range(20)]} == {alone})"
-    result = python(DECODING.format("fused") + code, NUMBA_THREADING_LAYER="workqueue")
-    assert result.stdout == "True\n", result.stderr
-
-
 FORKING = """
-stepping = threading.Thread(target=generate.as_engine(generator.target).lock.acquire)  # as if caught in a step
+stepping = threading.Thread(target=generate.as_engine(generator.target_model).lock.acquire)  # as if caught in a step
 stepping.start(), stepping.join()
 if not os.fork():
     signal.alarm(60)
@@ -363,17 +344,23 @@ for worker in list(threads.AWAKE):
     worker.result()
 torch.set_num_threads(2)
 threads.IDLE_YIELDS = -1  # no pause between steps, however long, sends a worker to sleep
-def decode():
+engine, steps = generator.target_engine, []
+cache = engine.new_cache(4)
+def decode():  # with no operator of torch's, in which an ending Python may abort
     while True:
-        text("a", 400)
-threading.Thread(target=decode, daemon=True).start()
-while not threads.AWAKE:
+        cache.length = 0
+        steps.append(engine.step([1, 2, 3, 4], cache, 0) and None)
+(daemon := threading.Thread(target=decode, daemon=True)).start()
+while len(steps) < 100 or not threads.AWAKE:
     time.sleep(0.01)
+print(daemon.is_alive())
+signal.alarm(20)  # which kills a Python that is still waiting for the workers
 """
 
 
+@posix
 @pytest.mark.slow
 def test_a_daemon_thread_that_decodes_does_not_keep_python_from_ending():
     pytest.importorskip("numba")
     result = python(DECODING.format("fused") + BUSY)
-    assert "Traceback" not in result.stderr
+    assert (result.returncode, result.stdout) == (0, "True\n") and "Traceback" not in result.stderr

@@ -15,7 +15,6 @@ import pytest
 import torch
 from helpers import ODD, block_network, byte_tokenizer, random_llama, random_model
 
-import console
 import distill
 import evaluate
 import export
@@ -25,6 +24,7 @@ from dataio import checkpoint, drafter_file, synthetic, tokens
 from dataio.saving import append_line, locked, recover_lines
 from evaluation import report
 from model import DeepSeekFlashMini
+from support import console
 from training import distributed, plot, run, start
 
 SMALL = (

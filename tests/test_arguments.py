@@ -7,7 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import cli
+from support.cli import run_script
+
 import numpy as np
 import pytest
 import torch
@@ -103,17 +104,17 @@ def test_a_subclass_of_settings_may_take_keywords_of_its_own():
 
 def test_a_script_can_run_in_a_thread():
     with ThreadPoolExecutor(1) as pool, pytest.raises(SystemExit, match="^error: --top-k is -1"):
-        pool.submit(cli.run, lambda: SampleConfig(top_k=-1)).result()
+        pool.submit(run_script, lambda: SampleConfig(top_k=-1)).result()
 
 
 def test_an_error_line_holds_no_terminal_commands():
     with pytest.raises(SystemExit) as ended:
-        cli.run(lambda: generate.main(["--prompt-file", "雨\x1b[2J.txt"]))
+        run_script(lambda: generate.main(["--prompt-file", "雨\x1b[2J.txt"]))
     assert r"雨\x1b[2J.txt" in str(ended.value) and "\x1b" not in str(ended.value)
 
 
 def test_endless_samples_begin_at_once(small_checkpoint, monkeypatch):
-    monkeypatch.setattr(generate, "output", lambda *_: sys.exit("the first sample"))
+    monkeypatch.setattr("generation.command.output", lambda *_: sys.exit("the first sample"))
     with pytest.raises(SystemExit, match="the first sample"):
         generate.main(["--ckpt", small_checkpoint, "--engine", "torch", "--num-samples", str(10**400)])
 
@@ -158,7 +159,7 @@ def test_none_means_no_draft_length_and_no_stop():
 @pytest.mark.parametrize("flags", ["--draft-length None", "--draft-length True", "--draft-length 2.0"])
 def test_an_absurd_flag_is_refused_in_one_line_before_the_model_is_looked_for(flags):
     with pytest.raises(SystemExit, match=f"^error: {flags.split()[0]} is .* but must be .*$"):
-        cli.run(lambda: generate.main(["--ckpt", "missing.pt", *flags.split()]))
+        run_script(lambda: generate.main(["--ckpt", "missing.pt", *flags.split()]))
 
 
 def test_huge_limits_only_mean_no_limit(small_checkpoint, capsys):

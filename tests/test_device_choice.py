@@ -16,8 +16,8 @@ from decoding.drafters import ModelDrafter
 from decoding.engine import TopK, TorchEngine, narrowed
 from decoding.history import History
 from decoding.probabilities import probabilities
-from devices import pick_device, require_compiler
 from generate import Generator
+from support.devices import pick_device, require_compiler
 from zoo.llama import Llama, LlamaConfig
 
 QWEN3 = {"0.6B": (1024, 28, 16, 3072), "8B": (4096, 36, 32, 12288)}
@@ -93,7 +93,9 @@ def test_a_drafter_that_does_not_fit_is_not_called_damaged(kind, error, small_ch
     generator, draft = Generator.load(small_checkpoint, device="cpu", engine="torch"), small_checkpoint
     if kind == "dflash":
         draft = tmp_path / "drafter.pt"
-        checkpoint.write(drafter_file.pack(block_network(kind, generator.target), small_checkpoint, "nothing"), draft)
+        checkpoint.write(
+            drafter_file.pack(block_network(kind, generator.target_model), small_checkpoint, "nothing"), draft
+        )
 
     def full(*_):
         raise error

@@ -8,7 +8,7 @@ import sys
 import pytest
 from helpers import ROOT, copy_of_the_source
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slowest
 
 
 def run_on(kind, *arguments, root=ROOT):

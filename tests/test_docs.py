@@ -9,10 +9,10 @@ from helpers import ROOT
 
 import engines
 import generate
+from install.imports import NAMES as MODULES
 
 PATHS = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "pretrained/README.md"])
 PAGES = {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in PATHS}
-MODULES = "config|devices|model|generate|train|distill|evaluate|export|dataio|decoding|engines|evaluation|training|zoo"
 
 
 def on_any_page(pattern):

@@ -2,19 +2,18 @@
 
 import json
 import re
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ENGINES, ODD, ROOT, SHAPES, copy_of_the_source, generator_for, random_model, script, toy_tokenizer
+import warm
+from helpers import ENGINES, ODD, ROOT, SHAPES, generator_for, random_model, toy_tokenizer
 
 import export
 import model as model_py
 from config import PRESETS, UserError
 from dataio import synthetic
-from generate import Generator
 from zoo import stock
 from zoo.deepseek_hf import hf_config, to_hf
 
@@ -24,14 +23,15 @@ TOKENS = toy_tokenizer(*"abcdefg")
 SMALL = "--dim 32 --n-layers 2 --max-seq-len 64 --vocab-size 400 --steps 30 --evals 1 --device cpu --data stories.txt"
 
 
-def edited_copy(tmp_path, *edits, file="model.py"):
-    copy = copy_of_the_source(tmp_path)
-    source = (copy / file).read_text("utf-8")
+def edited_model(folder, *edits):
+    """A folder with an edited model.py, for a script to import in place of the checkout's."""
+    source = (ROOT / "model.py").read_text("utf-8")
     for old, new in edits:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    (copy / file).write_text(source, "utf-8")
-    return copy
+    folder.mkdir()
+    (folder / "model.py").write_text(source, "utf-8")
+    return folder
 
 
 def edits_of(exercise):
@@ -42,16 +42,17 @@ def edits_of(exercise):
     return [(side(diff, " -"), side(diff, " +")) for diff in diffs]
 
 
-def python(copy, code):
-    return subprocess.run([sys.executable, "-c", code], cwd=copy, capture_output=True, encoding="utf-8")
+def python(edited, code):
+    (edited / "program.py").write_text(code, "utf-8")
+    return warm.run(edited / "program.py", imports_first=[edited, ROOT])
 
 
 GREEDY = """
 import json, sys, torch, generate
-generator = generate.Generator.load("../checkpoints", device="cpu", engine="torch")
+generator = generate.Generator.load("checkpoints", device="cpu", engine="torch")
 ids = generator.tokenizer.encode("Once upon a time", bos=True)
 for _ in range(45):
-    ids.append(int(generator.target(torch.tensor([ids]))[0, -1].argmax()))
+    ids.append(int(generator.target_model(torch.tensor([ids]))[0, -1].argmax()))
 print(json.dumps(ids[-45:]))
 """
 
@@ -60,26 +61,21 @@ print(json.dumps(ids[-45:]))
 @pytest.mark.parametrize("exercise", EXERCISES)
 def test_an_exercise_trains_decodes_as_edited_and_is_refused_where_it_cannot(exercise, tmp_path):
     pytest.importorskip("numba")
-    copy = edited_copy(tmp_path, *edits_of(exercise))
-    Generator(random_model(ODD), TOKENS, "cpu", engine="fused")  # so that the copy finds float32 kernels cached
-    for kernels in (ROOT / "engines/__pycache__").glob("kernels-*"):
-        (copy / "engines/__pycache__").mkdir(exist_ok=True)
-        (copy / "engines/__pycache__" / kernels.name).symlink_to(kernels)
+    edited = edited_model(tmp_path / "edited", *edits_of(exercise))
+    script = partial(warm.run, imports_first=[edited])
     synthetic.write_stories(Path("stories.txt"), count=60)
-    assert script(copy / "train.py", *SMALL.split()).returncode == 0
-    expected = json.loads(python(copy, GREEDY).stdout)
+    assert script(ROOT / "train.py", *SMALL.split()).returncode == 0
+    expected = json.loads(python(edited, GREEDY).stdout)
 
     flags = ["--prompt", "Once upon a time", *"--temperature 0 --max-new-tokens 45 --ignore-eos --device cpu".split()]
-    result = script(copy / "generate.py", *flags, "--compare", "--json", "--draft-length", 3, "--num-samples", 1)
+    result = script(ROOT / "generate.py", *flags, "--compare", "--json", "--draft-length", 3, "--num-samples", 1)
     assert [json.loads(line)["ids"] for line in result.stdout.splitlines()] == [expected] * 2
     assert "torch engine on cpu" in result.stderr
-    fallback = python(
-        copy, f"import generate; print(generate.Generator.load({str(tmp_path / 'checkpoints')!r}, device='cpu').engine)"
-    )
+    fallback = python(edited, "import generate; print(generate.Generator.load('checkpoints', device='cpu').engine)")
     assert fallback.stdout == "torch\n" and "using the torch engine, as model.py" in fallback.stderr
 
     for name, flags in [("generate.py", "--engine fused --device cpu"), ("export.py", "--format gguf")]:
-        refused = script(copy / name, *flags.split())
+        refused = script(ROOT / name, *flags.split())
         assert refused.returncode == 1 and re.match(r"error: .*model\.py", refused.stderr.splitlines()[-1])
     assert not Path("exported").exists()
 
@@ -87,8 +83,8 @@ def test_an_exercise_trains_decodes_as_edited_and_is_refused_where_it_cannot(exe
 def test_the_chapter_has_three_exercises_and_its_check_catches_the_broken_window(tmp_path):
     assert len(EXERCISES) == 3
     ((old, new),), (check,) = edits_of("a sliding window"), re.findall(r"```python\n(.*?)```", CHAPTER, re.DOTALL)
-    assert "agree" in python(edited_copy(tmp_path / "right", (old, new)), check).stdout
-    broken = edited_copy(tmp_path / "wrong", (old, new.replace("tril(start - 32)", "tril(-32)")))
+    assert "agree" in python(edited_model(tmp_path / "right", (old, new)), check).stdout
+    broken = edited_model(tmp_path / "wrong", (old, new.replace("tril(start - 32)", "tril(-32)")))
     assert "AssertionError" in python(broken, check).stderr
 
 
@@ -123,7 +119,7 @@ QUIET_EDITS = {
     "attention scale": ("mask, self.scale)", "mask, 1.05 * self.scale)"),
     "naive path alone": ("keys, values, mask)\n\n    def absorbed", "keys, values.tanh(), mask)\n\n    def absorbed"),
     "window": edits_of("a sliding window")[0],
-    "logit cap": ("self.head(hidden[:, skipped:])", "self.head(hidden[:, skipped:]).tanh()"),
+    "logit cap": ("self.head(last_states(hidden, n_logits))", "self.head(last_states(hidden, n_logits)).tanh()"),
     "MTP alone": ("self.hidden_norm(hidden)]", "hidden]"),
 }
 

@@ -56,6 +56,14 @@ def check_against(model, engine, device):
         check(steps, states, logits[:, ends])
 
 
+@pytest.mark.parametrize("family", ["ours", "llama"])
+@pytest.mark.parametrize(("n_logits", "rows"), [(0, 0), (2, 2), (4, 3), (7, 3)])
+def test_asking_for_more_logits_than_tokens_gives_them_all(family, n_logits, rows):
+    model, tokens = random_model(ODD) if family == "ours" else random_llama(53), torch.tensor([[1, 2, 3]])
+    everything = model.forward_trunk(tokens)[1]
+    torch.testing.assert_close(model.forward_trunk(tokens, n_logits=n_logits)[1], everything[:, 3 - rows :])
+
+
 def test_a_tap_is_the_state_after_that_many_layers():
     model, tokens = random_model(ODD), torch.randint(53, (2, 5))
     first, last = model.forward_trunk(tokens, taps=(0, 2))[0].unbind(2)
@@ -66,7 +74,7 @@ def test_a_tap_is_the_state_after_that_many_layers():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_engines_steps_equal_one_pass_of_the_model(shape, engine):
     model = random_model(SHAPES[shape])
-    check_against(model, generator_for(model, TOKENS, engine=engine).runner, "cpu")
+    check_against(model, generator_for(model, TOKENS, engine=engine).target_engine, "cpu")
 
 
 @pytest.fixture
@@ -102,7 +110,7 @@ def test_nothing_compiles_once_a_request_has_begun(graphs, device):
     assert graphs.frame_count == len(compiled.model.steps) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.skipif(" " in torch.__file__, reason="torch cannot link from a path with a space")
 def test_generated_code_gives_the_models_logits(device):
     model = random_model(ODD, n_mtp=0).to(device)

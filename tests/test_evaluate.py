@@ -1,3 +1,4 @@
+import csv
 import gzip
 import hashlib
 import json
@@ -8,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,9 +19,10 @@ from helpers import ROOT, byte_tokenizer, generator_for, random_llama, reciting
 import evaluate
 import generate
 from config import EvalConfig, UserError
+from dataio import checkpoint, synthetic
 from dataio.tokenizer import train_tokenizer
 from decoding.engine import TorchEngine
-from evaluation import conditions, prompt_sets, report, scoring, stopwatch
+from evaluation import conditions, prompt_sets, report, scoring
 
 
 @pytest.fixture
@@ -240,6 +243,41 @@ def test_a_sweep_gives_what_its_points_give_alone(run, capsys, monkeypatch):
     assert EvalConfig(block_size=4).block_size == 4
 
 
+def test_a_sweep_of_lengths_and_rules_gives_one_csv_and_what_its_points_give_alone(run, capsys):
+    shutil.copy("small.pt", "=1+1.pt")
+    flags = "--draft mtp =1+1.pt --num-samples 2 --ignore-eos --temperature 1.5 --draft-length {} --verify {}"
+    assert len(run(flags.format("1 3 auto 3", "rejection block"))) == 12
+    assert capsys.readouterr().out.splitlines()[-1].split()[2:5] == ["=1+1.pt", "auto", "block"]
+    (file,) = Path("results").glob("*.csv")
+    lines = list(csv.DictReader(file.read_text("utf-8").splitlines()))
+    points = {(line["drafter"], line["draft_length"], line["verify"]): line for line in lines}
+    assert list(points) == list(product(["mtp", "'=1+1.pt"], ["1", "3", "auto"], ["rejection", "block"]))
+    assert [points["'=1+1.pt", length, "block"]["avg_accept_length"] for length in "13"] == ["2.0", "4.0"]
+    for length, rule in [("3", "block"), ("1", "rejection")]:
+        alone = run(flags.format(length, rule), out=rule)[0]["stories"]
+        assert float(points["mtp", length, rule]["avg_accept_length"]) == alone["avg_accept_length"]
+    runs = json.loads(next(Path("results").glob("*-samples.jsonl")).read_text().splitlines()[0])["runs"]
+    assert runs["mtp@4/block"][0]["ids"] != runs["mtp@4/rejection"][0]["ids"]
+    page = (ROOT / "docs/evaluation.md").read_text("utf-8")
+    assert not [column for column in lines[0] if f"`{column}`" not in page]
+
+
+@pytest.mark.parametrize("flags", ["--draft-length 2 65", "--verify block lossy", "--draft-length 2 --block-size 3"])
+def test_a_bad_value_in_a_sweep_is_refused(flags):
+    with pytest.raises(UserError, match=flags.split()[0]):
+        evaluate.main(flags.split())
+
+
+def test_it_says_when_the_stories_are_unlike_what_the_model_learnt(run, capsys):
+    run("--num-samples 1 --max-new-tokens 0")
+    assert "built-in story openings, but small.pt was trained on nothing" in capsys.readouterr().err
+    Path("mine.txt").write_text("a\n")
+    run("--num-samples 1 --max-new-tokens 0 --benchmarks mine.txt", out="mine")
+    for trained_on in (checkpoint.read("bundled")["trained_on"], synthetic.DESCRIPTION):
+        evaluate.note_unlike_stories("model", trained_on)
+    assert "story openings" not in capsys.readouterr().err
+
+
 def test_categories_samples_and_conditions(run, capsys):
     write("mine.jsonl", *({"prompt": text, "category": text[0]} for text in ("a1", "a2", "b1", "b" * 99)))
     run("--benchmarks mine.jsonl --num-samples 2 --max-new-tokens 0", out="first")
@@ -272,11 +310,11 @@ def test_time_goes_to_the_part_that_spent_it(small_checkpoint, monkeypatch):
     generator, now, step = generate.Generator.load("small.pt", engine="torch"), [0], TorchEngine.step
 
     def slow_step(self, tokens, *args, **kwargs):
-        now[0] += len(tokens) * (10 if self is generator.runner else 1)
+        now[0] += len(tokens) * (10 if self is generator.target_engine else 1)
         return step(self, tokens, *args, **kwargs)
 
     monkeypatch.setattr(TorchEngine, "step", slow_step)
-    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("decoding.record.perf_counter", lambda: now[0])
     monkeypatch.setattr("decoding.completion.time.perf_counter", lambda: now[0])
     options = {"max_new_tokens": 9, "ignore_eos": True}
     ours, plain = (
@@ -287,7 +325,6 @@ def test_time_goes_to_the_part_that_spent_it(small_checkpoint, monkeypatch):
     assert (figures["first_token_ms"], figures["plain"]["first_token_ms"]) == (220_000 + 21_000, 200_000)
     assert figures["round_ms"] == {"draft": 3000, "verify": 30_000, "rest": 0}
     assert (figures["decode_throughput"], figures["plain"]["decode_throughput"]) == (3 / 33, 1 / 10)
-    assert "step" not in vars(generator.runner) and "drafter" not in vars(generator)
 
 
 def test_the_chart(monkeypatch):
@@ -311,7 +348,7 @@ def test_the_chart(monkeypatch):
      ("--block-size 3 1", "--block-size is 1"), ("--temperature 1 -1", "--temperature is -1")],
 )  # fmt: skip
 def test_errors_name_the_flag_that_was_given(flags, message):
-    files = ROOT / "tests/released"
+    files = ROOT / "tests/released/457bbc8"
     with pytest.raises(UserError, match=message):
         evaluate.main(
             ["--ckpt", str(files / "model.pt"), "--draft", str(files / "dflash.pt"), "--engine=torch", *flags.split()]
@@ -334,7 +371,7 @@ def test_the_first_example_works_beside_a_trained_model(small_checkpoint, capsys
 def test_a_run_that_the_released_version_began_carries_on(drafter, flags, journal):
     """Commit 457bbc8 gave its journals these names, for the same commands and files."""
     for name in ("model.pt", "dflash.pt"):
-        os.utime(shutil.copy(ROOT / "tests/released" / name, name), (1e9, 1e9))
+        os.utime(shutil.copy(ROOT / "tests/released/457bbc8" / name, name), (1e9, 1e9))
     turn = {"text": "oaa", "ids": [79, 65, 65], "seconds": 1000.0, "finish_reason": "length", "rounds": []}
     runs = {"": [turn], drafter: [turn | {"rounds": [[0, 2, 2]]}]}
     write(f"results/unfinished-{journal}.jsonl", {"key": ["model.pt", "stories", 0], "runs": runs})
@@ -349,13 +386,15 @@ def test_a_run_that_the_released_version_began_carries_on(drafter, flags, journa
 @pytest.mark.parametrize(("as_stored", "expected"), [(False, "int8"), (True, "bfloat16")])
 def test_the_draft_models_rounding_is_recorded_and_can_be_turned_off(as_stored, expected, monkeypatch):
     pytest.importorskip("numba")
-    monkeypatch.setattr(generate, "open_model", lambda *_, **__: (random_llama(257), byte_tokenizer(), {}))
+    monkeypatch.setattr("generation.generator.open_model", lambda *_, **__: (random_llama(257), byte_tokenizer(), {}))
     monkeypatch.setattr("engines.read_draft_model", lambda *_: (random_llama(257), None))
     generator = generate.Generator.load(engine="fused", device="cpu", draft_as_stored=as_stored)
-    subject = evaluate.subject_for("target", generator, EvalConfig(draft=("itself",)), None)
+    subject = evaluate.subject_for("target", generator, EvalConfig(draft=("itself",)))
     assert subject.precisions == {"itself": expected}
-    assert conditions.precision(generator.runner, generator.launcher) == "bfloat16"
-    p, q = (e.step([1, 2], e.new_cache(4), 1).logits[0] for e in (generator.runner, generator.draft_models["itself"]))
+    assert conditions.precision(generator.target_engine) == "bfloat16"
+    p, q = (
+        e.step([1, 2], e.new_cache(4), 1).logits[0] for e in (generator.target_engine, generator.draft_models["itself"])
+    )
     assert (p == q).all() == as_stored
 
 

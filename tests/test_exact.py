@@ -57,8 +57,8 @@ def every_branch(run):
 
 def distribution(generator, **options):
     def run(walker):
-        patch.setattr(generate, "Randomness", lambda *_: walker)
-        patch.setattr(generate, "SharedNoise", lambda *_: walker)
+        patch.setattr("generation.generator.Randomness", lambda *_: walker)
+        patch.setattr("generation.generator.SharedNoise", lambda *_: walker)
         return outcome(complete(generator, **options))
 
     with pytest.MonkeyPatch.context() as patch:
@@ -162,7 +162,7 @@ def test_catches_an_unfiltered_q(monkeypatch):
 
     def propose(self, history, rng):
         for token, _ in honest(self, history, rng):
-            weights = np.exp(self.model.model.table(tuple(history.tokens)))
+            weights = np.exp(self.engine.model.table(tuple(history.tokens)))
             yield token, weights / weights.sum()
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)

@@ -7,11 +7,14 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 import torch
+import warm
 from helpers import (
     ROOT,
     SHAPES,
@@ -20,7 +23,6 @@ from helpers import (
     generator_for,
     random_llama,
     random_model,
-    script,
     toy_tokenizer,
 )
 
@@ -120,7 +122,7 @@ def test_a_quantised_model_is_close_says_so_and_speculates_exactly(family, capsy
     assert "slightly different model" in capsys.readouterr().err
     exact, rounded = (
         model.forward_trunk(tokens)[1],
-        generator.model.forward_trunk(tokens, generator.model.new_cache(30))[1],
+        generator.target_engine.forward_trunk(tokens, generator.target_engine.new_cache(30))[1],
     )
     assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.06
     request = {"prompt": [1, 2, 1, 2], "ignore_eos": True}
@@ -196,6 +198,30 @@ def test_python_threads_may_share_an_engine():
         assert list(pool.map(ids, range(9))) == list(map(ids, range(9)))
 
 
+def test_threads_that_contend_for_the_workers_get_their_own_logits_and_start_no_layer_of_numbas():
+    """Numba's workqueue layer, which is all that some machines have, aborts when two threads use it at once."""
+    engine = FusedDeepSeek(random_model(PRESETS["mini"][0], n_layers=2))
+    starting = threading.Barrier(2)
+    spans = []
+
+    def logits(token):
+        began = time.perf_counter()
+        rows = engine.step([token] * 8, engine.new_cache(8), 8).logits
+        spans.append((began, time.perf_counter()))
+        return rows
+
+    def always_as_alone(token, alone):
+        starting.wait()
+        return all(np.array_equal(logits(token), alone) for _ in range(300))
+
+    alone = [logits(1), logits(2)]
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(always_as_alone, [1, 2], alone))
+    assert any(later[0] < earlier[1] for earlier, later in itertools.pairwise(sorted(spans)))  # they did overlap
+    with pytest.raises(ValueError, match="not initialized"):
+        jit.numba.threading_layer()
+
+
 def test_a_copy_of_an_engine_has_its_own_weights():
     engine = FusedDeepSeek(random_model(SHAPES["odd"]))
     expected, twin = engine.step([1, 2], engine.new_cache(2), 2).logits, copy.deepcopy(engine)
@@ -234,14 +260,14 @@ def test_nothing_is_read_or_written_out_of_bounds():
         fused.forward_trunk(torch.tensor([[53]]), fused.new_cache(4))
 
 
-def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached(tmp_path):
+def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached_or_mended(tmp_path):
     """In a folder that cannot be written to, so that the user's cache folder must serve."""
     source = copy_of_the_source(tmp_path)
     (source / "engines" / "__pycache__").touch()  # a file in the folder's place stops even root
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
 
     def run(flags="", threads=1, name="generate.py"):
-        result = script(
+        result = warm.run(
             source / name, "--spec", "--device", "cpu", *flags.split(), env=env | {"OMP_NUM_THREADS": str(threads)}
         )
         assert result.returncode == 0, result.stderr
@@ -256,6 +282,12 @@ def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached(
     assert long_job.stdout.startswith(later.stdout)  # whatever the threads
     assert "torch engine on cpu" in brief.stderr and "--engine fused" not in brief.stderr
     assert run().stdout == brief.stdout  # a brief job stays on model.py
+
+    for pattern in ("*head_step*.nbi", "*serve*.nbc"):
+        next((tmp_path / "cache").rglob(pattern)).write_bytes(b"")
+    small, mended, again = (run(f"--num-samples 3 {engine}") for engine in ("", "--engine fused", ""))
+    assert "torch engine on cpu" in small.stderr and "compiling" in mended.stderr
+    assert "fused engine on cpu" in again.stderr and later.stdout == mended.stdout == again.stdout
 
     # Float32 weights need other kernels, as a target and as a draft model.
     model = random_model(SHAPES["odd"], vocab_size=6144)

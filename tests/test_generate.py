@@ -9,7 +9,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import cli
+from support.cli import Flags, run_script
+
 import pytest
 import torch
 from helpers import ENGINES, ODD, ROOT, byte_tokenizer, generator_for, random_model, script
@@ -79,7 +80,7 @@ def test_prompt_files(run, encoding):
 
 def test_a_repeated_prompt_answers_each(run):
     assert run("--prompt", "a", "--prompt", "bc").out == run("--prompt", "a").out + run("--prompt", "bc").out
-    assert cli.Flags("", PromptConfig, argv=["--prompt", "text"]).build(PromptConfig) == PromptConfig(prompt="text")
+    assert Flags("", PromptConfig, argv=["--prompt", "text"]).build(PromptConfig) == PromptConfig(prompt="text")
     assert PromptConfig(prompt="text").prompt == "text"
 
 
@@ -188,7 +189,7 @@ def test_mistakes_get_one_line(run, capsys, flags, cause):
     torch.save(contents | {"config": contents["config"] | {"dim": 30}}, "wider.pt")
     Path("other.json").write_text(train_tokenizer(["ab ab"], 258).to_json(), "utf-8")
     with pytest.raises(SystemExit) as stopped:
-        cli.run(lambda: run(*flags.split()))
+        run_script(lambda: run(*flags.split()))
     assert cause in stopped.value.code and "\n" not in stopped.value.code
     assert capsys.readouterr() == ("", "") and not Path("ran").exists()
 
@@ -206,11 +207,14 @@ def test_the_python_interface(small_checkpoint, capsys, device):
     assert generator.generate("Hi", speculative=True, stop_on_eos=False)[0] == text
 
 
-@pytest.mark.parametrize(("path", "used"), [("naive", "naive"), ("absorb", "absorbed"), (None, "absorbed")])
-@pytest.mark.parametrize("own_path", ["naive", "absorb"])
-def test_a_request_takes_its_own_attention_path_and_leaves_the_model_alone(small_checkpoint, own_path, path, used):
+@pytest.mark.parametrize("path", ["naive", "absorb", None])
+@pytest.mark.parametrize("own_path", ["naive", "absorb", None])
+def test_a_request_takes_its_attention_path_or_else_the_models_and_leaves_the_model_alone(
+    small_checkpoint, own_path, path
+):
     model, tokenizer, seen = load_model(small_checkpoint, "cpu")[0].train(), load_tokenizer(small_checkpoint), set()
-    model.set_attn_impl(own_path)
+    if own_path:
+        model.set_attn_impl(own_path)
     attention = model.mtp[0].block.attn
     for name in ("naive", "absorbed"):
         setattr(attention, name, lambda *a, name=name, run=getattr(attention, name): seen.add(name) or run(*a))  # noqa: B008
@@ -223,7 +227,13 @@ def test_a_request_takes_its_own_attention_path_and_leaves_the_model_alone(small
     generator = Generator(model, tokenizer, "cpu", attn_impl=path, engine="torch")
     for _ in generator.stream("a", draft_length=2, max_new_tokens=9, ignore_eos=True):
         assert state() == before
-    assert seen == {used}
+    assert seen == {"naive" if (path or own_path) == "naive" else "absorbed"}
+
+
+def test_a_model_that_is_set_to_the_naive_path_does_not_default_to_the_fused_engine(small_checkpoint):
+    model = load_model(small_checkpoint, "cpu")[0]
+    model.set_attn_impl("naive")
+    assert Generator(model, load_tokenizer(small_checkpoint), "cpu").target_engine.name == "torch"
 
 
 def test_compare_shows_the_text_once_and_the_figures_of_both(run):

@@ -5,20 +5,21 @@ from graphlib import TopologicalSorter
 
 from helpers import ROOT
 
+from install.imports import FOLDERS, MODULES
+
 # Each may import only from the rows below it, or from its own folder.
 LAYERS = [
     {"distill", "evaluate", "export"},
     {"train"},
     {"generate"},
-    {"evaluation"},
+    {"evaluation", "generation"},
     {"training", "engines"},
     {"decoding"},
     {"dataio"},
     {"zoo"},
     {"model"},
-    {"cli", "console", "devices"},
     {"config"},
-    {"settings"},
+    {"support"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -65,3 +66,11 @@ def test_there_is_no_circle():
 def test_readers_of_text_know_nothing_of_models():
     assert "model" in reachable("dataio.loading")
     assert "model" not in reachable("dataio.corpus") | reachable("dataio.tokens") | reachable("dataio.prompts")
+
+
+def test_the_lesson_leads_to_at_most_ten_modules():
+    assert len(GRAPH["generate"]) <= 10
+
+
+def test_the_package_has_every_layer():
+    assert set(MODULES + FOLDERS) == LEVEL.keys()

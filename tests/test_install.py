@@ -8,9 +8,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, copy_of_the_source
 
-pytestmark = pytest.mark.slow
+from install.imports import prefixed
+
 EXTRAS = ["numba", "huggingface_hub", "safetensors", "matplotlib", "gguf", "pyarrow", "transformers"]
 
 
@@ -27,6 +28,7 @@ def install(*target):
     Path("site/sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))")
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
     pytest.importorskip("build")
     python("-m", "build", "--no-isolation", "--outdir", "dist", ROOT)
@@ -34,7 +36,7 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"flashmini"}
     install(wheel)
-    for name in ("config", "model", "cli", "train"):
+    for name in ("config", "model", "support", "train"):
         Path(f"{name}.py").write_text("raise SystemExit('the wrong module')")
 
     def flashmini(command, check=True):
@@ -42,16 +44,19 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
 
     result = flashmini("generate --spec --num-samples 2 --device cpu")
     assert result.stdout.startswith("在深夜，") and "model: bundled" in result.stderr and ".[fast]" in result.stderr
-    assert ".[plot]" in flashmini("train --steps 2 --evals 1 --n-layers 1").stderr
+    trained = flashmini("train --steps 2 --evals 1 --n-layers 1").stderr
+    assert ".[plot]" in trained and "try: flashmini generate --ckpt checkpoints/best.pt" in trained
     assert "synthetic" in flashmini("generate --spec --max-new-tokens 5").stderr
     assert "mtp" in flashmini("evaluate --num-samples 1 --max-new-tokens 5").stdout
-    assert "--unroll" in flashmini("distill --help").stdout
+    usage = flashmini("distill --help").stdout
+    assert "--unroll" in usage and "flashmini generate --ckpt" in usage and "python " not in usage
     for command, extra in [("export", "hub"), ("export --format gguf", "gguf"), ("generate --ckpt a/b", "hub")]:
         assert f".[{extra}]" in flashmini(command, check=False).stderr
     code = "from flashmini import Generator; print(Generator.load().stream('a', max_new_tokens=1).finish()['tokens'])"
     assert python("-c", code).stdout == "1\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_an_install_from_a_git_url_has_the_bundled_weights():
     pytest.importorskip("hatchling")
@@ -63,8 +68,42 @@ def test_an_install_from_a_git_url_has_the_bundled_weights():
     assert result.stdout.startswith("在深夜，") and "speculative" in result.stderr
 
 
-def test_an_editable_install_runs_the_checkout():
+OWN_CONFIG = """
+import flashmini.model, config, model
+from flashmini.config import UserError
+print(flashmini.model.__file__, config.MINE, model.MINE, flashmini.model.UserError is UserError, sep="\\n")
+"""
+
+
+@pytest.mark.slow
+def test_an_editable_install_runs_the_checkout_and_shadows_no_module_of_the_users():
     pytest.importorskip("hatchling")
     install("-e", ROOT)
+    for name in ("config", "model"):
+        Path(f"{name}.py").write_text(f"MINE = 'my {name}'")
     assert python("-m", "flashmini", "generate", "--prompt", "Once", "--max-new-tokens", 3).stdout.startswith("Once")
-    assert python("-c", "import flashmini.model as m; print(m.__file__)").stdout.strip() == str(ROOT / "model.py")
+    assert python("-c", OWN_CONFIG).stdout.splitlines() == [str(ROOT / "model.py"), "my config", "my model", "True"]
+
+
+@pytest.mark.parametrize(
+    ("bare", "packaged"),
+    [
+        ("import config  # why", "from flashmini import config  # why"),
+        ("import config as c", "from flashmini import config as c"),
+        ("if 1:\n    from dataio.bpe import a", "if 1:\n    from flashmini.dataio.bpe import a"),
+        ("import configparser\nfrom models import a", "import configparser\nfrom models import a"),
+    ],
+)
+def test_imports_get_the_packages_name(bare, packaged):
+    assert prefixed(bare, "a.py") == packaged
+
+
+@pytest.mark.parametrize("line", ["import dataio.bpe", "import os, model", "if 1: from config import flag"])
+def test_the_build_fails_on_an_import_that_stays_bare(line, tmp_path):
+    pytest.importorskip("hatchling")
+    from install.hook import package_sources
+
+    copy = copy_of_the_source(tmp_path)
+    (copy / "zoo/mine.py").write_text(f"\n{line}\n")
+    with pytest.raises(ImportError, match="mine.py:2: this import of"):
+        package_sources(copy, editable=False)

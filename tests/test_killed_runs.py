@@ -76,7 +76,7 @@ def test_distilling_is_killed_as_it_writes_and_again_as_it_trains(kind, small_ch
     Path("prompts.txt").write_text("a\nb\n")
     flags = f"--ckpt small.pt --drafter {kind} --prompts prompts.txt --own-tokens 500 --steps 20 --evals 2 --device cpu"
     command = [ROOT / "distill.py", *flags.split(), "--out", "killed"]
-    subprocess.run([sys.executable, *command[:-1], "whole"], env=ONE_THREAD, check=True, timeout=300)
+    distill.main([*flags.split(), "--out", "whole"])
     for until in ("killed/tokens/own-*", "killed/last.pt"):
         with started(command, until):
             pass

@@ -48,7 +48,7 @@ def test_a_guess_asks_a_bounded_number_of_places(monkeypatch):
 
 def costing(model, extra_token, drafter=None, step=1e5):
     generator = generator_for(model, TOKENS, drafter)
-    generator.runner.cost = lambda tokens: step * (1 + extra_token * (tokens - 1))
+    generator.target_engine.cost = lambda tokens: step * (1 + extra_token * (tokens - 1))
     return generator
 
 
@@ -70,9 +70,9 @@ def test_a_long_match_drafts_far_and_only_as_far_as_the_engine_makes_worthwhile(
 
 
 def test_a_drafter_that_loses_at_the_prior_drafts_only_for_a_clear_gain():
-    pace = AutoPace(costing(random_table(27, seed=0), extra_token=0.3).runner, draft_cost=0.55e5)
+    pace = AutoPace(costing(random_table(27, seed=0), extra_token=0.3).target_engine, draft_cost=0.55e5)
     assert pace.length == pace.lengths[90] == 0  # one draft would give 1.9 tokens for 1.85 steps
-    cheaper = AutoPace(costing(random_table(27, seed=0), extra_token=0.3).runner, draft_cost=0.45e5)
+    cheaper = AutoPace(costing(random_table(27, seed=0), extra_token=0.3).target_engine, draft_cost=0.45e5)
     assert cheaper.length and cheaper.lengths[75]
 
 

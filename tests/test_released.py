@@ -3,6 +3,7 @@
 import copy
 import importlib
 import json
+import os
 import pkgutil
 import re
 import shutil
@@ -17,6 +18,7 @@ from helpers import ENGINES, ROOT
 import config
 import distill
 import engines
+import evaluate
 import generate
 import train
 from config import SampleConfig
@@ -28,9 +30,16 @@ from decoding.probabilities import probabilities
 from decoding.randomness import Randomness, SharedNoise
 from generate import Generator
 
-FILES = ROOT / "tests/released"
-EXPECTED = json.loads((FILES / "expected.json").read_text("utf-8"))
-SNIPPETS = dict(re.findall(r"## (\S+)\n\n```python\n(.*?)```", (FILES / "snippets.md").read_text("utf-8"), re.DOTALL))
+RELEASES = {commit: ROOT / "tests/released" / commit for commit in ("457bbc8", "221adf3")}
+OFFERED = {commit: json.loads((files / "expected.json").read_text("utf-8")) for commit, files in RELEASES.items()}
+FILES, LATER_FILES = RELEASES.values()
+EXPECTED, LATER = OFFERED.values()
+SNIPPETS = {
+    f"{commit}-{page}": code
+    for commit, files in RELEASES.items()
+    for page, code in re.findall(r"(?s)## (\S+)\n\n```python\n(.*?)```", (files / "snippets.md").read_text("utf-8"))
+}
+MOVED = {"devices.empty_weights"}  # a chapter cited it to show where to read, and it was never public
 REQUEST = {"prompt": "The quick", "draft_length": 3, "max_new_tokens": 20, "seed": 1}
 
 
@@ -45,17 +54,58 @@ def test_a_model_and_its_drafters_decode_as_they_did(drafter):
     assert set(meta) >= set(EXPECTED["json keys"])
 
 
-@pytest.mark.parametrize("kind", EXPECTED["losses"])
-def test_a_paused_run_ends_as_it_would_have(kind):
+@pytest.mark.parametrize("case", LATER["decoded"], ids=lambda case: f"{case['model']}-{case['drafter']}")
+def test_a_conversation_model_a_published_drafter_and_their_exports_decode_as_they_did(case):
+    if case["model"] != "chat.pt":
+        pytest.importorskip("safetensors")
+    generator = Generator.load(LATER_FILES / case["model"], engine="torch", device="cpu")
+    draft = "mtp" if case["drafter"] == "mtp" else str(LATER_FILES / case["drafter"])
+    request = REQUEST | {"prompt": [{"role": "user", "content": "Swap red blue"}], "ignore_eos": True}
+    meta = generator.stream(draft=draft, **request).finish()
+    assert all(meta[key] == case[key] for key in ("prompt_ids", "ids", "drafted", "accepted"))
+
+
+def test_a_chat_goes_as_it_did():
+    generator = Generator.load(LATER_FILES / "chat.pt", engine="torch", device="cpu")
+    chat = generator.chat(draft_length=2, max_new_tokens=6, seed=1, logprobs=True)
+    for text, expected in zip(("Swap red blue", "Swap tan gold"), LATER["chat"], strict=True):
+        meta = chat.send(text).finish()
+        assert all(meta[key] == pytest.approx(value, abs=1e-4) for key, value in expected.items())
+        assert set(meta) >= set(LATER["json keys"])
+
+
+PAUSED = [(commit, kind) for commit, offered in OFFERED.items() for kind in offered["losses"]]
+TARGETS = {"dflash": "model.pt", "lora-inject": "model.pt", "dflash-published": "llama"}
+
+
+@pytest.mark.parametrize(("commit", "kind"), PAUSED)
+def test_a_paused_run_ends_as_it_would_have(commit, kind):
+    if kind == "dflash-published":
+        pytest.importorskip("safetensors")
+    files = RELEASES[commit]
     Path("run").mkdir()
-    shutil.copy(FILES / f"paused-{kind}.pt", "run/last.pt")
-    flags = ["--resume", "--out", "run", "--device", "cpu", "--data", str(FILES / "text.txt")]
-    if kind in ("dflash", "lora-inject"):
-        flags += ["--ckpt", str(FILES / "model.pt")]
-    (train if kind == "train" else distill).main(flags)
+    shutil.copy(files / f"paused-{kind}.pt", "run/last.pt")
+    text = files / ("text.txt" if files == FILES else "conversations.jsonl")
+    flags = ["--resume", "--out", "run", "--device", "cpu", "--data", str(text)]
+    if kind in TARGETS:
+        flags += ["--ckpt", str(files / TARGETS[kind])]
+    (train if kind in ("train", "chat") else distill).main(flags)
     losses = [json.loads(line)["loss"] for line in Path("run/log.jsonl").read_text().splitlines()]
-    assert losses[-4:] == pytest.approx(EXPECTED["losses"][kind], abs=2e-3)
+    assert losses[-4:] == pytest.approx(OFFERED[commit]["losses"][kind], abs=2e-3)
     assert checkpoint.read_any("run/best.pt")["metrics"]["loss"] == losses[-1]
+
+
+def test_an_interrupted_evaluation_carries_on_and_its_results_keep_their_keys(capsys, monkeypatch):
+    monkeypatch.setattr("evaluation.report.chart", lambda *_: None)
+    shutil.copy(LATER_FILES / "chat.pt", ".")
+    os.utime("chat.pt", ns=(10**18, 10**18))  # as it was then; the samples of a changed model are not used
+    Path("results").mkdir()
+    shutil.copy(next(LATER_FILES.glob("unfinished-*")), "results")
+    evaluate.main(LATER["evaluation"].split())
+    assert "carrying on from the 1 samples" in capsys.readouterr().err
+    result = json.loads(next(Path("results").glob("*.json")).read_text())
+    for part, keys in zip((result, result["settings"], result["stories"]), LATER["result keys"].values(), strict=True):
+        assert set(part) >= set(keys)
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
@@ -66,18 +116,20 @@ def test_the_snippets_run(page, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-def test_the_names_and_settings_remain():
-    assert all(pkgutil.resolve_name(name) is not None for name in EXPECTED["names"])
-    for name, released in EXPECTED["settings"].items():  # in order, as they may be given by position
+@pytest.mark.parametrize("commit", OFFERED)
+def test_the_names_and_settings_remain(commit):
+    assert all(pkgutil.resolve_name(name) is not None for name in set(OFFERED[commit]["names"]) - MOVED)
+    for name, released in OFFERED[commit]["settings"].items():  # in order, as they may be given by position
         today = [spec.name for spec in fields(getattr(config, name))]
         assert today[: len(released)] == released, name
 
 
+@pytest.mark.parametrize("commit", OFFERED)
 @pytest.mark.parametrize("name", EXPECTED["flags"])
-def test_the_flags_remain(name, capsys):
+def test_the_flags_remain(name, commit, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(name).main(["--help"])
-    assert set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) >= set(EXPECTED["flags"][name])
+    assert set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) >= set(OFFERED[commit]["flags"][name])
 
 
 class TheirMTPDrafter:
@@ -147,7 +199,7 @@ def test_a_drafter_and_a_rule_written_to_the_released_interfaces(engine, monkeyp
 def test_the_loops_still_take_a_bare_model():
     generator = load()
     model, prompt = generator.model, generator.tokenizer.encode("The quick", bos=True)
-    assert model is generator.target
+    assert model is generator.target and generator.engine == "torch"
 
     def history():
         return History(prompt, len(prompt) + 20, SampleConfig(), generator.tokenizer, model)

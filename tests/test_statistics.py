@@ -80,7 +80,7 @@ def test_noise_is_not_reused_across_rounds_or_samples(rule):
 
 
 def test_catches_reused_noise(monkeypatch):
-    monkeypatch.setattr(generate, "Randomness", SharedNoise)
+    monkeypatch.setattr("generation.generator.Randomness", SharedNoise)
     assert p_value_over_rounds("block") < ALPHA
 
 

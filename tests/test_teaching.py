@@ -186,14 +186,14 @@ def test_fine_tuning_on_conversations_resumes_and_distilling_keeps_the_template(
 
 def test_a_run_paused_before_data_sets_were_read_resumes_on_the_same_tokens():
     Path("run").mkdir()
-    shutil.copy(ROOT / "tests/released/paused-train.pt", "run/last.pt")
-    shutil.copy(ROOT / "tests/released/text.txt", "text.json")  # which that version read as plain text
+    shutil.copy(ROOT / "tests/released/457bbc8/paused-train.pt", "run/last.pt")
+    shutil.copy(ROOT / "tests/released/457bbc8/text.txt", "text.json")  # which that version read as plain text
     train.main(["--resume", "--out", "run", "--device", "cpu", "--data", "text.json"])
     assert checkpoint.read("run/last.pt")["training"]["data"]["raw"] and "val_bpb" in log("run")[-1]
 
 
 def test_a_short_text_stops_early_unless_a_length_is_given(capsys):
-    Path("notes.txt").write_text((ROOT / "tests/released/snippets.md").read_text("utf-8")[:3000], "utf-8")
+    Path("notes.txt").write_text((ROOT / "tests/released/457bbc8/snippets.md").read_text("utf-8")[:3000], "utf-8")
     train.main([*SMALL, "--data", "notes.txt"])
     scores, steps = [entry["val_bpb"] for entry in log() if "val_bpb" in entry], log()[-1]["step"]
     assert steps < 200 and checkpoint.read("checkpoints")["metrics"]["val_bpb"] == min(scores) < scores[-1] - 0.1

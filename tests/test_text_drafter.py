@@ -223,7 +223,7 @@ def test_the_drafters_logits_are_those_of_a_fresh_pass_over_its_own_tokens(monke
         return asked[-1][1]
 
     monkeypatch.setattr(Reader, "choices", noting)
-    runner = Generator(model, BA, "cpu", engine=engine).runner
+    runner = Generator(model, BA, "cpu", engine=engine).target_engine
     generator = across(random_table(AB.vocab_size, seed=0, context=900), AB, runner, BA)
     prompt = [1, 3] * 250 + [4, 4, 1]  # and the drafter's cache must grow past 512 rows on the way
     complete(generator, prompt, draft="other", draft_length=3, max_new_tokens=24, min_tokens=24)

@@ -61,6 +61,48 @@ def test_it_learns_logs_and_plots(device):
     assert Path("checkpoints/loss.png").exists() == bool(find_spec("matplotlib"))
 
 
+def test_the_log_and_the_plot_show_both_losses_in_nats_each_head_and_each_expert(monkeypatch, capsys):
+    drawn = []
+    monkeypatch.setattr(pytest.importorskip("matplotlib.figure").Figure, "savefig", lambda f, *_, **__: drawn.append(f))
+    fit("--steps 24 --evals 2 --n-mtp 2 --lr 1e-9 --adam-lr 1e-9")  # it learns nothing, so the two losses must agree
+    last = log()[-1]
+    assert last["train_loss"] == pytest.approx(np.mean([entry["loss"] for entry in log()[-20:]]))
+    assert last["val_loss"] == pytest.approx(last["train_loss"], abs=0.1)
+    assert np.mean(last["expert_loads"], axis=1) == pytest.approx([1] * 3, abs=1e-3)  # of one layer and two modules
+    assert np.max(last["expert_loads"]) == pytest.approx(last["max_load"], abs=1e-3)
+    shown = capsys.readouterr().err
+    assert all(f"{key} {last[key]:.3f}" in shown for key in ("train_loss", "val_loss", "mtp_accept", "mtp_accept_2"))
+    loss, acceptance, loads = ([line.get_ydata()[-1] for line in axes.lines] for axes in drawn[-1].axes)
+    assert loss == [last["loss"], last["val_loss"]] and acceptance == [last["mtp_accept"], last["mtp_accept_2"]]
+    assert loads == [*np.ravel(last["expert_loads"]), 1]
+
+
+def test_each_heads_acceptance_is_that_of_its_own_draft():
+    model, valid = random_model(ODD, vocab_size=257, n_mtp=2), np.arange(1, 21, dtype=np.uint16)
+    data = Corpus(byte_tokenizer(), np.arange(99, dtype=np.uint16), valid, 20, "a", "", "", ())
+    data.set_window(48, "")
+    report, tokens = train.validate(model, data), torch.arange(1, 21)[None]
+    hidden, logits = model.forward_trunk(tokens[:, :-1])
+    for k, key in [(1, "mtp_accept"), (2, "mtp_accept_2")]:
+        hidden, drafts = model.mtp_forward(hidden[:, :-1], tokens[:, k:-1], depth=k - 1)
+        distance = (logits[:, k:].softmax(-1) - drafts.softmax(-1)).abs().sum(-1) / 2
+        assert report[key] == pytest.approx(1 - distance.mean().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (0, 1), (2, 1)])
+def test_fine_tuning_can_change_the_number_of_mtp_modules(before, after):
+    fit(f"--steps 1 --n-mtp {before} --out first")
+    flags = f"--init first --n-mtp {after} --data stories.txt --steps 2 --evals 1 --device cpu"
+    train.main(f"{flags} --stop-at 1 --lr 1e-9 --adam-lr 1e-9 --bias-rate 0".split())
+    train.main(["--resume", "--device", "cpu"])
+    old, new = weights("first"), weights("checkpoints")
+    assert {name.split(".")[1] for name in new if name.startswith("mtp.")} == {str(depth) for depth in range(after)}
+    for name in new:
+        if before or not name.startswith("mtp."):
+            torch.testing.assert_close(new[name], old[name if name in old else name.replace("mtp.1.", "mtp.0.")])
+    assert Generator.load("checkpoints", engine="torch").stream("a", draft="mtp", draft_length=3).finish()["drafted"]
+
+
 def test_bits_per_byte_of_a_model_that_knows_nothing():
     Path("valid.txt").write_text("雨" * 100)
     fit("--steps 1 --vocab-size 257 --valid valid.txt --lr 1e-9 --adam-lr 1e-9")
@@ -245,7 +287,7 @@ def test_distilling_on_the_models_own_text():
 
 def test_own_text_reaches_both_of_the_bundled_models_languages():
     generator = Generator.load("bundled", engine="torch", device="cpu")
-    texts = own_text.write_freely(generator.target, generator.tokenizer, 60 * 12, Randomness(0), limit=12)
+    texts = own_text.write_freely(generator.target_model, generator.tokenizer, 60 * 12, Randomness(0), limit=12)
     assert 0.2 < np.mean([generator.tokenizer.decode(ids).isascii() for ids, _ in texts]) < 0.8
 
 
@@ -268,7 +310,7 @@ def test_two_processes_equal_one():
     assert [entry["loss"] for entry in log("two")] == pytest.approx([entry["loss"] for entry in log("one")], abs=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.skipif(" " in torch.__file__, reason="torch.compile cannot link from such a path")
 def test_a_compiled_run_loads_alone_with_no_flags():
     result = script("train.py", *f"{SMALL} --steps 3 --compile --n-layers 1".split())

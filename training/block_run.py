@@ -8,7 +8,7 @@ from dataio.conversations import unmasked
 from dataio.tokens import Corpus, thinned, valid_batches
 from training.draft_loss import TEMPERATURE, draft_loss
 from training.fast_loss import masked_mean
-from training.run import Report
+from training.report import Report
 from zoo.blocks import BlockNetwork
 
 VALID_TOKENS = 4096

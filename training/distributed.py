@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-import console
 from config import require
-from devices import pick_device
+from support import console
+from support.devices import pick_device
 
 
 class Distributed:

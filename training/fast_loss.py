@@ -3,6 +3,9 @@
 In a small model the logits are by far the largest tensor, and moving them through memory costs
 more than computing them. The gradient of the loss in the logits is softmax - one-hot, so each
 chunk's gradients can be taken while it is still in the CPU's cache, and the chunk dropped.
+
+Torch 2.13 added `linear_cross_entropy`, which does the same about as fast. It can replace `ChunkedLoss` once the
+project stops supporting torch 2.11 and 2.12.
 """
 
 from typing import cast

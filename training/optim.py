@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from config import TrainConfig
-from devices import fast_dtype
+from support.devices import fast_dtype
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Text that the target writes, for a drafter to learn from."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -8,13 +9,13 @@ import numpy as np
 import torch
 
 from config import SampleConfig
-from console import progress_bar
 from dataio.bpe import Tokenizer
 from dataio.saving import append_line, recover_lines
 from decoding.engine import fetch
 from decoding.history import History
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
+from support.console import progress_bar
 from zoo.llama import LanguageModel
 
 # For a model that cannot write from nothing, when --prompts gives it none.
@@ -37,19 +38,17 @@ def token_counts(path: Path) -> list[int]:
 def collect(write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: int, path: Path) -> None:
     """Call `write(texts so far, tokens lacking)` until there is enough. After an interruption this carries on."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    if path.exists():  # and was cut short
-        path.replace(partial)
-    counts = token_counts(partial)
+    with suppress(FileNotFoundError):  # where earlier versions left unfinished writing
+        path.with_name(path.name + ".partial").replace(path)
+    counts = token_counts(path)
     with progress_bar(desc="writing text", total=n_tokens, initial=sum(counts)) as bar:
         while (lacking := n_tokens - sum(counts)) > 0:
             texts = write(len(counts), lacking)
             for number, (ids, count) in enumerate(texts, start=1):
                 text = tokenizer.inner.decode(ids, skip_special_tokens=False)  # a template's tokens stay
-                append_line(partial, {"text": text, "tokens": count, "more": number < len(texts)})
+                append_line(path, {"text": text, "tokens": count, "more": number < len(texts)})
                 counts.append(count)
             bar.update(min(n_tokens, sum(counts)) - bar.n)
-    partial.replace(path)
 
 
 @torch.inference_mode()

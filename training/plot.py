@@ -1,12 +1,16 @@
 """loss.png, drawn from log.jsonl."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from config import UserError
-from console import need, note
 from dataio.saving import recover_lines, replacing
+from support.console import need, note
+from training.report import Report
 
 
 @cache
@@ -24,16 +28,52 @@ def save_figure(figure: Any, path: Path, **options: str) -> None:
         figure.savefig(file, format="png", dpi=110, **options)
 
 
+def curve(axes: Any, entries: list[Report], key: str, **style: Any) -> None:
+    having = [entry for entry in entries if key in entry]
+    marker = "o" if len(having) < 40 else ""
+    axes.plot([entry["step"] for entry in having], [entry[key] for entry in having], marker=marker, **style)
+
+
+def plot_loads(axes: Any, evaluations: list[Report]) -> None:
+    """A line for each expert, in its layer's colour."""
+    steps = [entry["step"] for entry in evaluations]
+    loads = np.array([entry["expert_loads"] for entry in evaluations])  # [evaluation, layer, expert]
+    for layer in range(loads.shape[1]):
+        axes.plot(steps, loads[:, layer], color=f"C{layer % 10}", marker=".", linewidth=0.7, alpha=0.7)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(title="each expert's load, coloured by layer", ylabel="1 is an even share")
+    axes.set_ylim(bottom=0)
+
+
 def plot_log(log: Path, picture: Path, score: str) -> None:
+    """The loss, the drafts' acceptance, and the experts' loads. A run that logs no loads shows its `score` instead."""
     if figure_class() is None:
         return
     entries = recover_lines(log)
-    accept = "accept_1" if any("accept_1" in entry for entry in entries) else "mtp_accept"
-    titles = {"loss": "training loss (nats)", score: "validation: " + score, accept: "acceptance of the first draft"}
-    figure = figure_class()(figsize=(11, 3.2), layout="constrained")
-    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
-        points = [(entry["step"], entry[key]) for entry in entries if key in entry]
-        axes.plot(*zip(*points, strict=True), marker="o" if len(points) < 40 else "", linewidth=1)
-        axes.set(title=title, xlabel="step")
+    newest = entries[-1]
+    figure = figure_class()(figsize=(12, 3.4), layout="constrained")
+    loss, acceptance, third = figure.subplots(1, 3, sharex=True)
+
+    curve(loss, entries, "loss", label="training", linewidth=1)
+    if "val_loss" in newest:
+        curve(loss, entries, "val_loss", label="validation")
+    loss.set(title="loss", ylabel="nats per token")
+    loss.legend()
+
+    drafts = [key for key in newest if re.fullmatch(r"(mtp_)?accept(_\d+)?", key)]
+    for number, key in enumerate(drafts, start=1):
+        curve(acceptance, entries, key, label=f"draft {number}")
+    acceptance.set(title="acceptance at temperature 1", ylim=(0, 1))
+    if drafts:
+        acceptance.legend(ncols=1 + len(drafts) // 6)
+
+    if "expert_loads" in newest:
+        plot_loads(third, [entry for entry in entries if "expert_loads" in entry])
+    else:
+        curve(third, entries, score)
+        third.set(title=f"validation: {score}")
+
+    for axes in (loss, acceptance, third):
+        axes.set(xlabel="step")
         axes.grid(alpha=0.3)
     save_figure(figure, picture)

@@ -7,22 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from config import DataConfig, RunConfig, TrainConfig
-from console import note, progress_bar, quoted
 from dataio import checkpoint, drafter_file
 from dataio.saving import RUN_FILES, append_line, recover_lines
 from dataio.tokens import Corpus
 from model import DeepSeekFlashMini, Router
+from support.console import as_installed, note, progress_bar, quoted
 from training.distributed import Distributed
 from training.optim import make_optimisers
 from training.plot import plot_log
+from training.report import Report
 from zoo.blocks import BlockNetwork
 
-Report = dict[str, float | str]  # an evaluation's figures, and a sample of text
+RECENT_STEPS = 20  # `train_loss` is the mean of this many, as one batch's loss is noisy
 
 
 def run_files(out: Path, suffix: str = "") -> list[Path]:
@@ -59,12 +61,14 @@ class Run:
     task: dict[str, Any]  # the script's name and its own settings, which --resume holds to
 
     def __post_init__(self) -> None:
-        self.out, self.early_stopping = Path(self.options.out).expanduser(), self.task.get("early_stopping", False)
+        self.out = Path(self.options.out).expanduser()
+        self.early_stopping = self.task.get("early_stopping", False)
         self.routers = [part for part in self.model.modules() if isinstance(part, Router) and part.weight.requires_grad]
         self.optimisers = make_optimisers(self.model.named_parameters(), self.cfg)
         self.at = Position()
         self.signalled = False  # whether this process has been asked to stop
-        self.paused = self.overfitting = False
+        self.paused = False
+        self.overfitting = False
 
     @property
     def tokens(self) -> int:
@@ -111,11 +115,16 @@ class Run:
 
     def log(self, loss: float, report: Report) -> Report:
         """Add the step's line to log.jsonl, and return it. An evaluation is also shown."""
+        log = self.out / "log.jsonl"
         entry = {"step": self.at.step, "tokens": self.tokens, "seconds": round(self.at.seconds, 2), "loss": loss}
-        append_line(self.out / "log.jsonl", entry | report)
+        if report:
+            recent = [*recover_lines(log), entry][-RECENT_STEPS:]
+            report = {"train_loss": fmean(line["loss"] for line in recent), **report}
+        append_line(log, entry | report)
         if report:
             figures = ", ".join(f"{name} {value:.3f}" for name, value in report.items() if isinstance(value, float))
-            note(f"step {self.at.step}: {figures}" + (f"\n  {report['sample']!r}" if "sample" in report else ""))
+            sample = f"\n  {report['sample']!r}" if "sample" in report else ""
+            note(f"step {self.at.step}: {figures}{sample}")
         return entry | report
 
     def plot(self, score: str) -> None:
@@ -141,10 +150,12 @@ class Run:
             )
         if self.progress() < 1 and not stopped_early:
             return f"paused after step {self.at.step}; continue with --resume --out {quoted(self.out.as_posix())}"
-        best, target = (self.out / "best.pt").as_posix(), self.task.get("target")
+        best = (self.out / "best.pt").as_posix()
+        target = self.task.get("target")
         flags = ["--ckpt", target, "--draft", best] if target else ["--ckpt", best, "--spec"]
         flags += ["--chat"] * bool(self.data.tokenizer.chat_template)
-        return f"best {score} {self.at.best:.3f}; try: python generate.py {' '.join(map(quoted, flags))}"
+        command = " ".join([as_installed("python generate.py"), *map(quoted, flags)])
+        return f"best {score} {self.at.best:.3f}; try: {command}"
 
     def state(self) -> dict[str, Any]:
         return {

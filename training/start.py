@@ -11,16 +11,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from support.cli import Flags
+
 import torch
-from cli import Flags
 
 from config import DataConfig, ModelConfig, RunConfig, TrainConfig, flag, require
-from console import note
 from dataio import checkpoint, tokens
 from dataio.bpe import Tokenizer
 from dataio.saving import locked
-from devices import keep_freed_memory, memory_bytes, require_compiler
 from model import DeepSeekFlashMini
+from support.console import note
+from support.devices import keep_freed_memory, memory_bytes, require_compiler
 from training.distributed import Distributed
 from training.run import Run, put_in_place, run_files
 from zoo.blocks import BlockNetwork

@@ -13,6 +13,7 @@ The shape alphabet is model.py's, with n blocks of k slots.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +56,7 @@ class BlockNetwork(nn.Module):
     frequencies: Tensor
     n_layers: int
     weights_per_layer: int
+    layout: dict[str, Any] | None = None  # its config.json, if it has the published architecture
     reads_drafts = False  # whether `given` looks at the token before a slot
 
     def __init__(
@@ -69,6 +71,11 @@ class BlockNetwork(nn.Module):
             self.mask_embedding = nn.Parameter(self.target.embedding.mean(0, dtype=torch.float32))
         else:
             self.register_buffer("mask_embedding", self.target.embedding[mask_token].float().clone(), persistent=False)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The type of its matrices."""
+        return max(self.parameters(), key=torch.numel).dtype
 
     def stored(self) -> Mapping[str, Tensor]:
         """What its file holds."""

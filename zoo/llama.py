@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import require
-from model import Cache, DeepSeekFlashMini, attention, rope_frequencies, rope_table
+from model import Cache, DeepSeekFlashMini, attention, last_states, rope_frequencies, rope_table
 from zoo.options import require_supported, rope_options
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "smollm3")
@@ -149,6 +149,9 @@ class Llama:
     def to(self, device: torch.device) -> "Llama":
         return Llama(self.cfg, {name: weight.to(device) for name, weight in self.weights.items()}, self.read)
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.weights
+
     def new_cache(self, capacity: int, batch: int = 1) -> Cache:
         """Like the rotary table, it is sized to the request and not to the whole context."""
         cfg = self.cfg
@@ -171,11 +174,11 @@ class Llama:
             x = self.layer(x, w, rope, mask, layer_rows)
             if done in taps:
                 tapped[done] = x
-        hidden, logits = self.with_logits(self.norm(x, self.final_norm), n_logits)
+        hidden, logits = self.with_logits(self.norm(x), n_logits)
         return torch.stack([tapped[tap] for tap in taps], dim=2) if taps else hidden, logits
 
     def with_logits(self, hidden: Tensor, n_logits: int | None) -> tuple[Tensor, Tensor]:
-        return hidden, linear(hidden[:, 0 if n_logits is None else hidden.shape[1] - n_logits :], self.head)
+        return hidden, linear(last_states(hidden, n_logits), self.head)
 
     def layer(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
         x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, rope, mask, rows)
@@ -183,7 +186,9 @@ class Llama:
         y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
         return x + linear(y, w["mlp.down_proj.weight"])
 
-    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+    def norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        """With no weight it is the final norm, as in model.py."""
+        weight = self.final_norm if weight is None else weight
         return F.rms_norm(x.float(), weight.shape, weight.float(), self.cfg.norm_eps).to(x.dtype)
 
     def heads(self, name: str, x: Tensor, w: Layer) -> Tensor:

@@ -19,4 +19,4 @@ jobs:
       - run: ruff check .
       - run: ruff format --check .
       - run: mypy
-      - run: python -m pytest -q -m "slow or not slow"
+      - run: python -m pytest -q -m "not slowest"

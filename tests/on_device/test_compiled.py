@@ -51,7 +51,7 @@ def test_16_bit_steps_are_near_the_cpus(kind):
     write_model("llama-bfloat16")
     logits = []
     for device, name in [(kind, "compiled"), ("cpu", "torch")]:
-        engine = Generator.load("model", device=device, engine=name).runner
+        engine = Generator.load("model", device=device, engine=name).target_engine
         cache = engine.new_cache(32)
         parts = [[5, 6, 7], [8], [9, 10, 11, 12], [13], [14, 15]]
         logits.append(np.concatenate([engine.step(part, cache, len(part)).logits for part in parts]))

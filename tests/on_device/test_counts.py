@@ -120,7 +120,7 @@ def test_a_step_is_priced_by_its_operators_and_not_by_its_weights(device):
 
 def test_the_bundled_model_drafts_and_an_mtp_draft_is_priced_by_its_operators(device):
     generator = Generator.load("bundled", device=str(device))
-    engine, cfg = generator.runner, generator.runner.cfg
+    engine, cfg = generator.target_engine, generator.target_engine.cfg
     state = engine.step([1], cache := engine.new_cache(4), 1).hidden[0]
     engine.mtp_step(list(state), [1], mtp_cache := engine.new_cache(4, mtp=True), 0)
     with standin.counting() as step:

@@ -131,7 +131,7 @@ def test_a_model_that_is_on_the_device_already(kind, device):
     model, _, _ = generate.load_model(write_model("ours"), kind)
     cpus = Generator.load("model", device="cpu", engine="torch")
     generator, request = Generator(model, cpus.tokenizer, device), {"max_new_tokens": 5, "temperature": 0}
-    assert (generator.engine, model.head.weight.device) == ("torch", device)
+    assert (generator.target_engine.name, model.head.weight.device) == ("torch", device)
     assert complete(generator, "Hi", spec=True, **request)["ids"] == complete(cpus, "Hi", **request)["ids"]
 
 

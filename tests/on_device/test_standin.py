@@ -7,8 +7,8 @@ from standin import counting
 from standin_counts import Attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import devices
 from config import UserError
+from support import devices
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from config import UserError
-from settings import printable as printable
+from support.settings import UserError
+from support.settings import printable as printable
 
 quiet = False  # set on all but one process of a distributed run
 
@@ -33,6 +33,13 @@ def progress_bar(iterable: Any = None, disable: bool = False, **options: Any) ->
     """Redraws seldom when standard error is a file, where each redraw stays."""
     interval = 0.1 if sys.stderr.isatty() else 15
     return tqdm(iterable, dynamic_ncols=True, mininterval=interval, maxinterval=30, disable=disable or quiet, **options)
+
+
+def as_installed(text: str) -> str:
+    """Once the project is installed, `python generate.py` is `flashmini generate`, and likewise the other scripts."""
+    if not __name__.startswith("flashmini."):
+        return text
+    return re.sub(r"\bpython (\w+)\.py\b", r"flashmini \1", text)
 
 
 def install_line(extra: str) -> str:

@@ -1,52 +1,32 @@
-"""Two stand-ins for an engine, which let either loop do more without knowing of it."""
+"""Prefix caching: a chat's turn starts from the last one's cache rows, as far as their tokens agree."""
 
 from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
-import numpy as np
 import torch
 
-from decoding.engine import Engine, Step, TopK
+from decoding.engine import Engine, StandIn, Step, TopK
 from decoding.history import History
-from decoding.interfaces import Drafter
+from decoding.interfaces import Carry, Drafter
 from model import Cache
 
 
-@Engine.register
-class StandIn:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.engine, name)
-
-
-class Scorer(StandIn):
-    """Keeps the logits of the newest step, which are those that the loop's newest tokens were drawn from."""
-
-    def step(
-        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
-    ) -> Step:
-        step = self.engine.step(tokens, cache, n_logits, taps)  # without `top`, as a softmax needs the whole row
-        self.rows = dict(enumerate(np.asarray(step.logits), start=cache.length - n_logits + 1))
-        return step
-
-    def logprob(self, token: int, position: int) -> float:
-        logits = self.rows[position].astype(np.float64)
-        logits -= logits.max()
-        return float(logits[token] - np.log(np.exp(logits).sum()))
+def resume_mtp(drafter: Any, earlier: Any, carry: Carry) -> None:
+    """`Drafter.resume` for `generate.MTPDrafter`. It stands here so that the lesson need not know of chats."""
+    for depth, (module, old) in enumerate(zip(drafter.modules, earlier.modules, strict=True)):
+        module.cache = carry(old.cache, module.cache, depth + 1)  # a row reads the token that much further on
+        module.verified_rows = module.cache.length
+        module.outputs = old.outputs
 
 
 class PrefixCache(StandIn):
-    """Prefix caching: a request starts from the last one's cache rows, as far as their tokens agree.
-
-    Each request still has a new drafter. It observes the target's states for that prefix, which are kept for it.
-    """
+    """Each request still has a new drafter. It observes the target's states for the prefix, which are kept for it."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self.cache, self.reused = engine.new_cache(1), 0
+        self.cache = engine.new_cache(1)
+        self.reused = 0  # tokens of the newest request
         self.tokens: list[int] = []
         self.states: list[torch.Tensor] = []
         self.drafter: Drafter | None = None
@@ -54,7 +34,9 @@ class PrefixCache(StandIn):
 
     @torch.inference_mode()
     def resumed(self, history: History, drafter: Drafter | None, capacity: int) -> "PrefixCache":
-        valid, self.valid, carried = self.valid, {}, {}  # if Ctrl-C comes now, nothing is trusted
+        valid = self.valid
+        self.valid = {}  # if Ctrl-C comes now, nothing is trusted
+        carried: dict[Cache, int] = {}
         # The newest token is always read again, for its logits.
         self.reused = len(commonprefix([self.tokens[: valid.get(self.cache, 0)], history.tokens[:-1]]))
 
@@ -71,8 +53,11 @@ class PrefixCache(StandIn):
         if drafter:
             if self.reused:
                 drafter.observe(torch.stack(self.states[: self.reused])[None])
-            drafter.resume(self.drafter or drafter, carry)
-        self.tokens, self.drafter, self.valid = history.tokens, drafter, carried
+            resume = resume_mtp if hasattr(drafter, "trunk_states") else type(drafter).resume
+            resume(drafter, self.drafter or drafter, carry)
+        self.tokens = history.tokens
+        self.drafter = drafter
+        self.valid = carried
         return self
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:

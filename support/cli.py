@@ -14,8 +14,8 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any, NoReturn, TypeVar
 
-from config import Settings, UserError, flag
-from settings import is_out_of_memory, printable
+from support.console import as_installed
+from support.settings import Settings, UserError, flag, is_out_of_memory, printable
 
 S = TypeVar("S", bound=Settings)
 SCRIPTS = ("generate", "train", "distill", "evaluate", "export")
@@ -33,7 +33,10 @@ class Flags:
         self, doc: str | None, *groups: type[Settings], argv: list[str] | None = None, defaults: Settings | None = None
     ) -> None:
         """`defaults` holds the values for --help to show, where they are not the fields' own."""
-        parser = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+        description = as_installed(doc or "")
+        parser = Parser(
+            description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+        )
         added: set[str] = set()
         for settings in groups:
             group = parser.add_argument_group((settings.__doc__ or "").splitlines()[0].rstrip("."))
@@ -107,14 +110,15 @@ def signal_again(lost: Any) -> None:
 
 
 def leave_at_once(*_: object) -> NoReturn:
-    """Ctrl-C outside `run`. There is nothing to tidy up yet, and an exception inside `import torch` can abort."""
+    """Ctrl-C outside `run_script`. Nothing needs tidying up yet, and an exception inside `import torch` can abort."""
     os.write(2, b"\ninterrupted\n")
     os._exit(130)
 
 
 # Our scripts import this module before torch. A program that imports them keeps its own Ctrl-C.
 PROGRAM = Path(sys.argv[0]).resolve()
-IS_OURS = PROGRAM.stem == "flashmini" or (PROGRAM.stem in SCRIPTS and PROGRAM.parent == Path(__file__).resolve().parent)
+ROOT = Path(__file__).resolve().parent.parent
+IS_OURS = PROGRAM.stem == "flashmini" or (PROGRAM.stem in SCRIPTS and PROGRAM.parent == ROOT)
 if IS_OURS and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, leave_at_once)
 
@@ -122,7 +126,8 @@ if IS_OURS and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
 @contextmanager
 def signals_as_exceptions() -> Iterator[None]:
     """So that each `finally` runs, and tidies up. Only the main thread can handle signals."""
-    on_sigint, on_lost = signal.getsignal(signal.SIGINT), sys.unraisablehook
+    on_sigint = signal.getsignal(signal.SIGINT)
+    on_lost = sys.unraisablehook
     on_sigterm = signal.signal(signal.SIGTERM, terminate)
     try:
         signal.signal(signal.SIGINT, signal.default_int_handler if on_sigint is leave_at_once else on_sigint)
@@ -134,7 +139,7 @@ def signals_as_exceptions() -> Iterator[None]:
         sys.unraisablehook = on_lost
 
 
-def run(main: Callable[[], None]) -> None:
+def run_script(main: Callable[[], None]) -> None:
     """Run a script, so that what is not a bug ends in one line and no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows cannot hold Chinese by default

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from config import UserError, require
+from support.settings import UserError, require
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:

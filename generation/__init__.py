@@ -1,0 +1,6 @@
+"""All that surrounds the loops of generate.py: loading a model, starting a request, and the command line."""
+
+from generation.command import run_command
+from generation.generator import BaseGenerator, Lesson, load_model
+
+__all__ = ["BaseGenerator", "Lesson", "load_model", "run_command"]

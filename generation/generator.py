@@ -1,0 +1,211 @@
+"""From a prompt to a `Completion`. The loops that do the decoding are in generate.py, which hands them over."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from config import LoadConfig, SampleConfig, SpecConfig, require
+from dataio.checkpoint import Checkpoint
+from dataio.loading import open_model
+from dataio.prompts import encode_prompt
+from dataio.tokenizer import Tokenizer
+from decoding.chat import Chat
+from decoding.completion import Completion
+from decoding.display import show
+from decoding.drafter_script import drafter_class
+from decoding.drafters import drafter_for
+from decoding.engine import Engine, LanguageModel, Shape
+from decoding.history import History
+from decoding.interfaces import Drafter, Model, Rule, as_drafter
+from decoding.pace import choose_pace
+from decoding.prefix_cache import PrefixCache
+from decoding.randomness import Randomness, SharedNoise
+from decoding.record import Recorder
+from decoding.text_drafter import TextDrafter
+from decoding.trace import Trace
+from engines import Job, Launcher, decoding_device
+from support.console import note
+from support.devices import pick_device
+from zoo.blocks import BlockNetwork
+
+Self = TypeVar("Self", bound="BaseGenerator")
+DrafterClass = Callable[[Model, int], Drafter]
+
+
+class Lesson(NamedTuple):
+    """What generate.py defines. Importing it from here would make a circle."""
+
+    plain_tokens: Callable[..., Iterator[int]]
+    speculative_tokens: Callable[..., Iterator[int]]
+    rules: Mapping[str, Rule]
+    drafters: Mapping[str, DrafterClass]
+
+
+def load_model(path: object, device: str | torch.device = "auto") -> tuple[LanguageModel, Shape, Checkpoint]:
+    """The model, its configuration and the checkpoint's contents."""
+    chosen = pick_device(device)
+    model, _, checkpoint = open_model(path)
+    return model.to(chosen), model.cfg, checkpoint
+
+
+class BaseGenerator(ABC):
+    """A tokenizer, the `target_model`, and the `target_engine` that runs it."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        device: str | torch.device = "auto",
+        max_seq_len: int | None = None,
+        attn_impl: str | None = None,
+        engine: str | None = None,
+        quantize: str | None = None,
+        job: Job | None = None,
+    ) -> None:
+        """`job` says how much will be decoded, if that is known. A small job then waits for no compiling."""
+        self.context = model.cfg.max_seq_len if max_seq_len is None else max_seq_len
+        require(2 <= self.context <= model.cfg.max_seq_len, f"max_seq_len must be from 2 to {model.cfg.max_seq_len}")
+        require(tokenizer.vocab_size <= model.cfg.vocab_size, "the tokenizer has more tokens than the model")
+        self.tokenizer = tokenizer
+        self.device = pick_device(device)
+        self.attn_impl = attn_impl
+        self.launcher = Launcher(engine, self.device, attn_impl, quantize)
+        self.target_model = model.to(self.device)
+        self.target_engine = self.launcher.start_target(self.target_model, job)
+        self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
+        self.draft_models: dict[str, Engine | BlockNetwork] = {}  # those that --draft has named, loaded once
+        self.draft_scripts: dict[str, DrafterClass] = {}
+        self.checkpoint: Checkpoint = {}
+
+    @abstractmethod
+    def lesson(self) -> Lesson:
+        """Asked for at each request, so that a program's changes to `generate.RULES` and `DRAFTERS` count."""
+
+    @classmethod
+    def load(cls: type[Self], ckpt: object = "bundled", **options: Any) -> Self:
+        """`options` are the other fields of `LoadConfig`, and `job`."""
+        job = options.pop("job", None)
+        cfg = LoadConfig(**options)
+        pick_device(cfg.device)  # a wrong one fails before any weights are read
+        model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer, resident=not cfg.quantize)
+        generator = cls(model, tokenizer, decoding_device(cfg, model), None, cfg.attn, cfg.engine, cfg.quantize, job)
+        generator.checkpoint = checkpoint
+        generator.launcher.draft_as_stored = cfg.draft_as_stored
+        return generator
+
+    def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
+        """A new drafter of the kind that --draft calls `name`, for `model` or else for the target."""
+        name = str(name or self.default_drafter)
+        target = model or self.target_engine
+        if name.endswith(".py") and name not in self.draft_scripts:
+            self.draft_scripts[name] = drafter_class(name)
+        classes = {**self.draft_scripts, **self.lesson().drafters}
+        if name in classes:
+            return classes[name](target, capacity)
+        if name not in self.draft_models:
+            self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target_model)
+        if name in self.launcher.other_tokenizers:
+            return TextDrafter(self.draft_models[name], self.launcher.other_tokenizers[name], self.tokenizer)
+        return drafter_for(self.draft_models[name], target, capacity)
+
+    def stream(
+        self,
+        prompt: str | list[dict[str, str]] | list[int],
+        sample: int = 0,
+        trace: bool = False,
+        logprobs: bool = False,
+        template_options: Mapping[str, object] | None = None,
+        prefix: PrefixCache | None = None,
+        **options: Any,
+    ) -> Completion:
+        """Complete a text, chat messages or token ids. `options`: see `SampleConfig` and `SpecConfig`."""
+        spec_options = {field.name: options.pop(field.name) for field in fields(SpecConfig) if field.name in options}
+        spec = SpecConfig(**spec_options)
+        cfg = SampleConfig(**options)
+        speculative = spec.spec or trace
+
+        ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens, template_options)
+        capacity = min(self.context, len(ids) + cfg.max_new_tokens)
+        history = History(ids, capacity, cfg, self.tokenizer)
+        mode = "speculative" if speculative else "plain"
+        completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.target_engine.name)
+        completion.wants_logprobs = logprobs
+
+        if prefix:  # a chat's caches grow by doubling, so that they are seldom copied
+            capacity = min(self.context, 1 << (capacity - 1).bit_length())
+        drafter = as_drafter(self.drafter(spec.draft, capacity)) if speculative else None
+        self.target_engine.prepare(capacity, speculative or bool(prefix))  # a short turn is a step of a few tokens too
+        engine = prefix.resumed(history, drafter, capacity) if prefix else self.target_engine
+        recorder = Recorder(engine, completion.read, whole_rows=logprobs)
+
+        lesson = self.lesson()
+        if drafter is None:
+            tokens = lesson.plain_tokens(recorder, history, SharedNoise(cfg.seed, sample))
+        else:
+            verify = spec.verify or "rejection"
+            if verify == "topp" and sample == 0:
+                note("warning: --verify topp is lossy; its output does not follow the model's distribution")
+            # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
+            rng = SharedNoise(cfg.seed, sample) if verify == "match" else Randomness(cfg.seed, sample)
+            pace = choose_pace(spec.draft_length, self.target_engine, drafter, greedy=not cfg.temperature)
+            if trace:
+                rng = recorder.noting_flips(rng)
+                completion.readers.append(Trace(self.tokenizer, verify))
+            rule = lesson.rules[verify]
+            tokens = lesson.speculative_tokens(recorder, history, rng, drafter, rule, pace, [recorder.watch])
+        completion.tokens = recorder.following(tokens)
+        return completion
+
+    def chat(
+        self, system: str | None = None, template_options: Mapping[str, object] | None = None, **options: Any
+    ) -> Chat:
+        """A conversation, whose `send` is like `stream`. `options` are those of `stream`."""
+        stream = partial(self.stream, **options)
+        return Chat(stream, self.tokenizer, self.context, PrefixCache(self.target_engine), system, template_options)
+
+    def generate(
+        self,
+        prompt: str | list[Any],
+        max_new_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 50,
+        top_p: float = 0.95,
+        speculative: bool = False,
+        stream: bool = True,
+        stop_on_eos: bool = True,
+        seed: int | None = None,
+        **options: Any,
+    ) -> tuple[str, dict[str, Any]]:
+        """Returns the prompt with its completion, and what --json prints. `stream` prints it as it comes."""
+        if seed is None:
+            seed = int(torch.randint(2**62, ()))
+        sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        options = {**sampling, "seed": seed, "spec": speculative, "ignore_eos": not stop_on_eos, **options}
+        completion = self.stream(prompt, **options)
+        shown = prompt if isinstance(prompt, str) else ""  # messages and ids are not repeated
+        if stream:
+            show(shown, completion)
+        meta = completion.finish()
+        return shown + meta["text"], meta
+
+    # Older names, for programs that were written to them. The project itself uses none.
+
+    @property
+    def target(self) -> LanguageModel:
+        return self.target_model
+
+    @property
+    def runner(self) -> Engine:
+        return self.target_engine
+
+    @property
+    def engine(self) -> str:
+        return self.target_engine.name
+
+    @property
+    def model(self) -> Model:
+        return self.target_model if self.target_engine.name == "torch" else self.target_engine

@@ -1,0 +1,1 @@
+"""What every command needs and no lesson does: flags, messages, devices, and the checking of settings."""
