@@ -7,6 +7,7 @@ built. Each field is also a command-line flag (`max_seq_len` is `--max-seq-len`)
     python generate.py --help
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,15 +122,14 @@ class SpecConfig(Settings):
     """Speculation; any of these turns it on."""
 
     spec: bool = option(False, "draft several tokens, and verify them in one pass")
-    draft: str | None = option(
+    draft: str | Callable[..., Any] | None = option(  # in Python, a drafter's class too
         None, "mtp, ngram, dflash, a drafter's file, any smaller model or your own .py file (default: mtp, else ngram)"
     )
     draft_length: str | int | None = option(None, "drafts in a round, or auto (default: auto)")
-    verify: str | None = option(
+    verify: str | Callable[..., Any] | None = option(  # in Python, a rule's function too
         None,
-        "rejection (the default) judges drafts one by one, and block all together; "
-        "match gives plain decoding's very text; topp keeps any likely draft, and is lossy",
-        choices=("rejection", "block", "match", "topp"),
+        "rejection (the default) judges drafts one by one, and block all together; match gives plain decoding's "
+        "very text; topp keeps any likely draft, and is lossy; or your own .py file",
     )
 
     def __post_init__(self) -> None:
@@ -138,6 +138,7 @@ class SpecConfig(Settings):
         message = f"--draft-length is {self.draft_length!r} but must be auto, or from 1 to {MAX_DRAFTS}"
         require(self.draft_length is None or str(self.draft_length) in allowed, message)
         require(self.draft != "", "--draft must not be empty")
+        require(self.verify != "", "--verify must not be empty")
         object.__setattr__(self, "spec", bool(self.spec or self.draft or self.draft_length or self.verify))
 
 
@@ -273,7 +274,20 @@ PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
 FINE_TUNING = TrainConfig(steps=120, batch_size=4, lr=0.002, adam_lr=0.001, warmup=0.05)  # with --init
 
 
-# ---- distill.py, export.py and evaluate.py -------------------------------------------------------
+# ---- check.py, distill.py, export.py and evaluate.py ---------------------------------------------
+
+
+@dataclass(frozen=True)
+class CheckConfig(Settings):
+    """How hard to check, and what to print."""
+
+    seconds: float | None = option(None, "the budget, after loading (default: 40, or 300 for a large model)", above=0)
+    samples: int = option(5000, "most completions in the statistical test", min=1)
+    max_new_tokens: int = option(3, "tokens in each of them", min=2, max=8)
+    prompt: str | None = option(None, "text that they continue (default: one is found that tests much)", text=True)
+    picture: str | None = option(None, "draw their frequencies, and plain decoding's, in this PNG file")
+    json: bool = option(False, "print one JSON line for each check, in place of the table")
+
 
 DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
 BLOCK_DISTILLING = TrainConfig(steps=1000, batch_size=1, lr=0.01, adam_lr=0.01, weight_decay=0.0, evals=4)
@@ -338,15 +352,13 @@ class EvalConfig(Settings):
     spread: bool = option(False, "take the prompts from each category in turn, and not in the file's order")
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
     draft_length: tuple[str, ...] = option((), "drafts in a round, or auto; one or several", nargs="+")
-    verify: tuple[str, ...] = option((), "rejection (the default), block, match or topp; one or several", nargs="+")
+    verify: tuple[str, ...] = option((), "rules, as for generate.py (default: rejection)", nargs="+")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not (self.block_size and self.draft_length), "give --block-size or --draft-length, not both")
         for length in self.draft_length:
             SpecConfig(draft_length=length)
-        for rule in self.verify:
-            SpecConfig(verify=rule)
         require(not (self.quick and self.num_samples), "give --quick or --num-samples, not both")
         for size in self.block_sizes:
             fits = isinstance(size, int) and 2 <= size <= MAX_DRAFTS + 1

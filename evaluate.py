@@ -26,13 +26,14 @@ from dataio.loading import default_model, is_block_drafter, is_hugging_face
 from dataio.prompts import parse_template_options, tokenise_prompt
 from dataio.saving import locked
 from decoding.interfaces import as_drafter
+from decoding.scripts import require_rule
 from decoding.thinking import starts_in_thought
 from engines import Job
 from evaluation import conditions, report, scoring
 from evaluation.prompt_sets import Question, load_questions, request_for, spread
 from evaluation.results import PLAIN, Journal, Subject, Trial, block_size, open_journal, write_result
 from evaluation.stopwatch import Stopwatch
-from generate import DRAFTERS, Generator
+from generate import DRAFTERS, RULES, Generator
 from support.console import note, printable, progress_bar
 
 DRAFT_LENGTH = 4  # unless a flag or a block drafter says otherwise
@@ -133,6 +134,8 @@ def subject_for(model: str, generator: Generator, cfg: EvalConfig) -> Subject:
         "spread": cfg.spread,
     }
     subject = Subject(model, chat, about)
+    for rule in cfg.rules:
+        generator.rule(rule)
     most_drafts = max((int(length) for length in cfg.draft_length if length != "auto"), default=1)
     for draft, longest in line_up(generator, cfg).items():
         subject.trials |= trials_of(draft, longest, cfg)
@@ -206,7 +209,7 @@ def identity_of(
     systems = [question.system for questions in benchmarks.values() for question in questions if question.system]
     for part in [
         (temperatures[1:], cfg.block_sizes[1:], systems, cfg.template_option),
-        (cfg.draft_length[1:], cfg.rules[1:]),
+        (cfg.draft_length[1:], cfg.rules[1:], [changed_at(rule) for rule in cfg.rules if rule.endswith(".py")]),
     ]:
         if any(part):
             identity += part
@@ -232,6 +235,8 @@ def run_benchmark(
 def main(argv: list[str] | None = None) -> None:
     flags = Flags(__doc__, EvalConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
     cfg = flags.build(EvalConfig)
+    for rule in cfg.rules:
+        require_rule(rule, RULES)
     temperatures = list(dict.fromkeys(cfg.temperature or [SampleConfig.temperature]))
     common = SampleConfig(**{name: value for name, value in flags.given(SampleConfig).items() if name != "temperature"})
     samplings = [asdict(replace(common, temperature=temperature)) for temperature in temperatures]

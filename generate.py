@@ -269,7 +269,8 @@ class Generator(BaseGenerator):
         print(text, end="")
     """
 
-    def lesson(self) -> Lesson:
+    @staticmethod
+    def lesson() -> Lesson:
         return Lesson(plain_tokens, speculative_tokens, RULES, DRAFTERS)
 
 

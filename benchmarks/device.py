@@ -25,21 +25,21 @@ import numpy as np
 import torch
 
 import train
-from benchmarks.audit import Sequence, chi_squared_p_value, exact_probabilities
+from checking.sampling import exact_for
+from checking.statistics import ALPHA, chi_squared_p_value
 from config import LoadConfig, SampleConfig, Settings, UserError, option, require
 from decoding.engine import Engine, TopK, TorchEngine, narrowed
-from decoding.history import History
-from decoding.probabilities import probabilities, top_k
+from decoding.probabilities import top_k
 from evaluation.conditions import machine
 from evaluation.prompt_sets import STORIES
 from export import export
 from generate import Generator
 from support.console import progress_bar
 from support.devices import pick_device
+from zoo import comparison
 from zoo.llama import Llama, LlamaConfig
 
 PARTS = [20, 1, 5, 1, 9, 65]  # a prompt, plain steps, verify passes, and the case that `model.attention` guards
-FLOAT32, SIXTEEN_BITS = 1e-3, 5e-2  # the errors allowed, as shares of the largest logit
 
 Verdict = tuple[bool, str]
 Decoder = Callable[[list[int], SampleConfig], list[int]]
@@ -69,13 +69,13 @@ def logits_in_parts(engine: Engine, tokens: list[int], parts: list[int]) -> np.n
 
 
 def tolerance(engine: Engine) -> float:
-    return FLOAT32 if engine.new_cache(1).rows.dtype == torch.float32 else SIXTEEN_BITS
+    return comparison.tolerance(engine.new_cache(1).rows.dtype)
 
 
 def check_logits(engine: Engine, reference: Engine, tokens: list[int]) -> Verdict:
     engine.prepare(len(tokens), speculative=True)
     expected = logits_in_parts(reference, tokens, [len(tokens)])
-    error = np.abs(logits_in_parts(engine, tokens, PARTS) - expected).max() / np.abs(expected).max()
+    error = comparison.disagreement(logits_in_parts(engine, tokens, PARTS), expected)
     return bool(error <= tolerance(engine)), f"off by {error:.1e} of the largest"
 
 
@@ -95,17 +95,11 @@ def check_greedy(generator: Generator, cpu: Generator, prompts: list[list[int]],
 def check_distribution(generator: Generator, cpu: Generator, cfg: DeviceConfig) -> Verdict:
     """Three tokens sampled speculatively on the device, against their exact probabilities on the CPU."""
     prompt = cpu.tokenizer.encode("One day, a little", bos=True)  # which can go on in several likely ways
-
-    def next_token(tokens: Sequence) -> np.ndarray:
-        text = [*prompt, *tokens]
-        history = History(text, len(text), SampleConfig(), cpu.tokenizer)
-        return probabilities(logits_in_parts(cpu.target_engine, text, [len(text)])[-1], history)
-
-    exact = exact_probabilities(next_token, 3, cpu.tokenizer.eos_ids, floor=5 / cfg.samples)
+    exact = exact_for(cpu, prompt, SampleConfig(max_new_tokens=3), floor=5 / cfg.samples)
     sample = partial(generator.stream, prompt, max_new_tokens=3, draft=cfg.draft, draft_length=2)
     seen = Counter(tuple(sample(i).finish()["ids"]) for i in progress_bar(range(cfg.samples), leave=False))
     p_value = chi_squared_p_value(seen, exact)
-    return p_value > 1e-4, f"chi-squared p-value {p_value:.2g}, from {cfg.samples:,} samples"
+    return p_value > ALPHA, f"chi-squared p-value {p_value:.2g}, from {cfg.samples:,} samples"
 
 
 def check_ties(device: torch.device) -> Verdict:

@@ -161,17 +161,18 @@ def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Pa
         if (small or spec.draft) and spec.draft != "ngram":
             entries[f"{name}, ngram"] = Contestant({"": partial(ours, generator, {"draft": "ngram"})})
 
+    draft_name = str(spec.draft or "")
     if cfg.peers and "transformers" not in cfg.skip:
         if small and not (folder / "hf").exists():
             export(cfg.ckpt, "hf", folder / "hf")
-        names = [str(folder / "hf")] if small else [cfg.ckpt, *filter(None, [spec.draft])]
+        names = [str(folder / "hf")] if small else [cfg.ckpt, *filter(None, [draft_name])]
         models = [peers.load_transformers(name, getattr(torch, cfg.peer_dtype)).to(first.device) for name in names]
         for count, name in enumerate(["transformers", "transformers, assisted"][: len(models)], start=1):
             decode = peers.with_transformers(*models[:count])
             entries[name] = Contestant({f"{n} thread(s)": partial(in_transformers, decode, n) for n in counts})
 
     if cfg.peers and cfg.llama_cpp:
-        draft = None if small or spec.draft == "ngram" else spec.draft
+        draft = None if small or draft_name == "ngram" else draft_name
         if draft and not open_tokenizer(draft).same_vocabulary(first.tokenizer):
             draft = None  # llama.cpp refuses a draft model with another vocabulary
         for kind in ("F16", "Q8_0") if small else ("F16", "Q8_0", "Q4_K_M"):

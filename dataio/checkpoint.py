@@ -5,6 +5,7 @@ with `weights_only=True`, so loading one never runs code from it.
 """
 
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from dataio.bpe import Tokenizer
 from dataio.saving import RUN_FILES as RUN_FILES
 from dataio.saving import replacing
 from model import DeepSeekFlashMini
+from support.console import note, printable
+from zoo import behaviour
 
 FORMAT_VERSION = 1
 BUNDLED = Path(__file__).resolve().parent.parent / "pretrained" / "mini.pt"
@@ -38,6 +41,8 @@ def pack(model: DeepSeekFlashMini, tokenizer: Tokenizer, prompt: str, trained_on
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     if model.cfg.tie_embeddings:
         del weights["head.weight"]
+    with suppress(UserError):  # weights that cannot be loaded are refused then, and need no record
+        extra["behaviour"] = behaviour.record(build_model(model.cfg, weights, "the model"))  # as it will be loaded
     return {
         "format_version": FORMAT_VERSION,
         "config": asdict(model.cfg),
@@ -122,4 +127,10 @@ def unpack(contents: Checkpoint, source: object, **changes: Any) -> tuple[DeepSe
     cfg = ModelConfig.from_dict(contents["config"] | changes)
     tokenizer = tokenizer_in(contents, source)
     require(tokenizer.vocab_size <= cfg.vocab_size, f"the tokenizer in {source} has more tokens than its model")
-    return build_model(cfg, contents["model"], source), tokenizer
+    model = build_model(cfg, contents["model"], source)
+    if "behaviour" in contents and not changes and behaviour.has_changed(model, contents["behaviour"]):
+        note(
+            f"warning: model.py computes something else from the weights of {printable(str(source))} than it did when "
+            "they were saved; use the model.py that trained them"
+        )
+    return model, tokenizer

@@ -6,8 +6,9 @@ from itertools import islice
 from os.path import commonprefix
 from typing import Any
 
+from config import require
 from decoding.completion import Completion
-from support.console import note
+from support.console import as_installed, note
 
 Meta = dict[str, Any]
 Decode = Callable[[], Completion]
@@ -15,15 +16,28 @@ LITTLE_GAIN = 1.1  # a speed-up below this is explained
 WARM_UP_TOKENS, MOST_RUNS, ENOUGH_SECONDS = 8, 15, 2.0
 
 
-def compare(plain: Decode, speculative: Decode, prompt: str, as_json: bool, one_draft: Decode | None = None) -> None:
+def compare(
+    plain: Decode,
+    speculative: Decode,
+    prompt: str,
+    as_json: bool,
+    one_draft: Decode | None = None,
+    is_near_tie: Callable[[int], bool] = lambda index: False,
+) -> None:
     """Print the text once, or both texts if they differ, and then the figures.
 
+    Texts that differ are an error, unless `is_near_tie` finds one at the first token that does.
     If speculation gains little because it seldom drafts, `one_draft` is timed as well, to show why.
     """
     first, second, runs = race(plain, speculative)
     for meta in (first, second) if as_json or first["ids"] != second["ids"] else (first,):
         print(json.dumps(meta, ensure_ascii=False) if as_json else prompt + meta["text"], flush=True)
     note(comparison(first, second, runs))
+    if first["ids"] != second["ids"]:
+        agreed = len(commonprefix([first["ids"], second["ids"]]))
+        remedy = as_installed("run python check.py with the same --ckpt and --draft to find the cause")
+        require(is_near_tie(agreed), f"the texts differ after {agreed} tokens, and that was no near-tie; {remedy}")
+        note(f"The texts differ after {agreed} tokens, where rounding decided a near-tie. Try another --seed.")
     if "warning" in first:
         note(f"warning: {first['warning']}")
     if second["tok_per_s"] < LITTLE_GAIN * first["tok_per_s"]:
@@ -62,8 +76,5 @@ def comparison(plain: Meta, speculative: Meta, runs: int) -> str:
         lines.append(f"{meta['mode']:12}{meta['tokens']:8}{passes:8}{meta['tok_per_s']:10,.1f}{speedup:9.2f}x")
     if plain["ids"] == speculative["ids"]:
         lines.append("Both wrote the same text, token for token.")
-    else:
-        agreed = len(commonprefix([plain["ids"], speculative["ids"]]))
-        lines.append(f"The texts differ after {agreed} tokens. Rounding can do that at a near-tie; try another --seed.")
     timed = f"the median of {runs} runs" if runs > 1 else "one run"
     return "\n".join([*lines, f"Each speed is {timed} after a warm-up, and includes reading the prompt."])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decoding.distributions import checked_draft
 from decoding.engine import Model as Model
 from decoding.engine import States, as_engine
 from decoding.engine import as_batch as as_batch
@@ -86,7 +87,7 @@ class Drafter(Protocol):
 class UserDrafter(Drafter):
     """Wraps a drafter of your own, which then needs only the two methods.
 
-    On every engine it runs without gradients, and is given the target's states as a tensor.
+    On every engine it runs without gradients, and is given the target's states as a tensor. Its q is checked.
     """
 
     built_in = True
@@ -104,7 +105,8 @@ class UserDrafter(Drafter):
 
     @torch.inference_mode()
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        yield from self.drafter.propose(history, rng)
+        for draft, q in self.drafter.propose(history, rng):
+            yield checked_draft(draft, q, history.vocab_size)
 
 
 def as_drafter(drafter: Drafter) -> Drafter:

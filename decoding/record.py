@@ -30,8 +30,12 @@ class Record:
     def seconds(self) -> float:
         return self.draft_seconds + self.verify_seconds + self.rest_seconds
 
+    def row(self, position: int) -> np.ndarray:
+        """The logits for the token at this position. The recorder must have been asked for whole rows."""
+        return np.asarray(self.logits[position - self.position])
+
     def logprob(self, token: int, position: int) -> float:
-        logits = np.asarray(self.logits[position - self.position], np.float64)
+        logits = self.row(position).astype(np.float64)
         shifted = logits - logits.max()
         return float(shifted[token] - np.log(np.exp(shifted).sum()))
 

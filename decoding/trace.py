@@ -29,12 +29,12 @@ REASONS = {
 class Trace:
     """Prints the legend at once, and then each record that holds a round."""
 
-    def __init__(self, tokenizer: Tokenizer, rule: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, rule: object) -> None:
         self.tokenizer = tokenizer
         self.rule = rule
         self.rounds = 0
         self.colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-        note(LEGEND.format(*REASONS[rule]))
+        note(LEGEND.format(*REASONS.get(str(rule), (" by your rule", ""))))
 
     def __call__(self, record: Record) -> None:
         round = record.round

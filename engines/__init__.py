@@ -126,12 +126,11 @@ class Launcher:
 
 
 def start_fused(model: LanguageModel, int8: bool = False, may_compile: bool = True) -> Engine:
-    from engines.check import checked_engine
-    from engines.fused_llama import FusedLlama
+    from engines.check import checked_deepseek, checked_llama
     from engines.jit import compiling
 
     with compiling(allowed=may_compile):
-        return checked_engine(model, int8) if isinstance(model, DeepSeekFlashMini) else FusedLlama(model, int8)
+        return checked_llama(model, int8) if isinstance(model, Llama) else checked_deepseek(model, int8)
 
 
 @cache

@@ -22,6 +22,7 @@ from decoding.engine import LanguageModel, Rows, States, Step, TopK, TorchEngine
 from model import Cache, DeepSeekFlashMini, MoE
 from support.console import note
 from support.devices import require_compiler
+from zoo.comparison import disagreement, tolerance
 
 BLOCK = 9  # the newest token and eight drafts
 SMALLEST_CACHE = 1024  # rows; a larger cache doubles this, and each size is compiled once
@@ -67,8 +68,8 @@ def attends_alike(model: DeepSeekFlashMini) -> bool:
     outputs = []
     for each in (FixedCache(cache.rows, torch.tensor(cache.length, device=x.device)), cache):
         rope, mask, rows = each.place(x, model.rope)
-        outputs.append(attention(x, rope, mask, rows[0]).float())
-    return bool((outputs[0] - outputs[1]).norm() <= 0.03 * outputs[1].norm())  # with room for 16-bit arithmetic
+        outputs.append(attention(x, rope, mask, rows[0]))
+    return disagreement(*outputs) <= tolerance(x.dtype)
 
 
 def recorded(step: Callable[[], Outputs]) -> Callable[[], Outputs]:

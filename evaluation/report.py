@@ -11,7 +11,7 @@ import numpy as np
 
 from dataio.saving import replacing
 from support.console import printable
-from training.plot import figure_class, save_figure
+from training.plot import as_label, figure_class, save_figure
 
 Row = tuple[str, str, str, dict[str, Any]]
 SWEPT = ("temperature", "block_size", "verify")
@@ -47,7 +47,7 @@ COLUMNS = {
 def table(rows: list[Row]) -> str:
     def line(names: tuple[str, str, str], result: dict[str, Any]) -> list[str]:
         cells = ["-" if result.get(key) is None else form.format(result[key]) for key, form in COLUMNS.values()]
-        return [*map(printable, names), *cells]
+        return [printable(text) for text in (*names, *cells)]
 
     parts = [
         (model, drafter, f"{benchmark}: {category}", {key: result.get(key) for key in SWEPT} | figures)
@@ -81,7 +81,7 @@ def as_text(name: str) -> str:
 def csv_line(row: Row) -> dict[str, object]:
     model, drafter, benchmark, result = row
     line: dict[str, object] = {"model": as_text(model), "benchmark": as_text(benchmark), "drafter": as_text(drafter)}
-    line |= result["point"]
+    line |= result["point"] | {"verify": as_text(result["point"]["verify"])}
     line |= {key: result.get(key) for key in CSV_FIGURES}
     for name in ("accept_length", "speedup"):
         low, high = result[f"{name}_ci95"] or (None, None)
@@ -116,9 +116,7 @@ def series_of(rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
         names += [f"temperature {row[3]['temperature']:g}"] if "temperature" in row[3] else []
         names += [row[3]["verify"]] if "verify" in row[3] else []
         names += ["auto"] if row[3].get("block_size") == "auto" else []  # no line leads to it
-        # A dollar sign would start a formula, and matplotlib's font has no East Asian characters.
-        label = printable(", ".join(names)).replace("$", r"\$")
-        series.setdefault("".join(c if c < "\u2e80" else ascii(c)[1:-1] for c in label), []).append(row[3])
+        series.setdefault(as_label(", ".join(names)), []).append(row[3])
     return series
 
 

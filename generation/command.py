@@ -12,8 +12,10 @@ from dataio.prompts import given_prompts, note_hints, opening, opens_chat, parse
 from decoding.chat import converse
 from decoding.compare import compare
 from decoding.display import output, summary
+from decoding.scripts import require_rule
 from engines import Job
 from generation.generator import BaseGenerator
+from generation.near_tie import is_near_tie
 from support.console import note
 from zoo.llama import Llama
 
@@ -48,6 +50,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
         require(spec.verify in (None, "match"), "--compare verifies by the match rule; leave out --verify")
         require(sampling.max_new_tokens, "--compare needs --max-new-tokens of at least 1")
         spec = replace(spec, verify="match")
+    require_rule(spec.verify, generator_class.lesson().rules)
     prompts = given_prompts(ask)
     template_options = parse_template_options(ask)
 
@@ -76,7 +79,9 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
         if ask.compare:
             plain = partial(generator.stream, completion.prompt_ids, sample, **options)
             speculative = partial(plain, **asdict(spec))
-            compare(plain, speculative, shown, ask.json, one_draft=partial(speculative, draft_length=1))
+            one_draft = partial(speculative, draft_length=1)
+            near_tie = partial(is_near_tie, generator, plain, speculative, sample)
+            compare(plain, speculative, shown, ask.json, one_draft, near_tie)
         else:
             output(ask, shown, completion)
             note(summary(completion.meta))

@@ -16,7 +16,6 @@ from dataio.tokenizer import Tokenizer
 from decoding.chat import Chat
 from decoding.completion import Completion
 from decoding.display import show
-from decoding.drafter_script import drafter_class
 from decoding.drafters import drafter_for
 from decoding.engine import Engine, LanguageModel, Shape
 from decoding.history import History
@@ -25,6 +24,7 @@ from decoding.pace import choose_pace
 from decoding.prefix_cache import PrefixCache
 from decoding.randomness import Randomness, SharedNoise
 from decoding.record import Recorder
+from decoding.scripts import drafter_class, guarded, require_rule, rule_function
 from decoding.text_drafter import TextDrafter
 from decoding.trace import Trace
 from engines import Job, Launcher, decoding_device
@@ -79,10 +79,12 @@ class BaseGenerator(ABC):
         self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
         self.draft_models: dict[str, Engine | BlockNetwork] = {}  # those that --draft has named, loaded once
         self.draft_scripts: dict[str, DrafterClass] = {}
+        self.rule_scripts: dict[str, Rule] = {}
         self.checkpoint: Checkpoint = {}
 
+    @staticmethod
     @abstractmethod
-    def lesson(self) -> Lesson:
+    def lesson() -> Lesson:
         """Asked for at each request, so that a program's changes to `generate.RULES` and `DRAFTERS` count."""
 
     @classmethod
@@ -97,15 +99,33 @@ class BaseGenerator(ABC):
         generator.launcher.draft_as_stored = cfg.draft_as_stored
         return generator
 
-    def drafter(self, name: str | None, capacity: int, model: Model | None = None) -> Drafter:
-        """A new drafter of the kind that --draft calls `name`, for `model` or else for the target."""
+    def rule(self, name: str | Rule | None) -> Rule:
+        """The function that --verify calls `name`."""
+        rules = self.lesson().rules
+        require_rule(name, rules)
+        if callable(name):
+            return name
+        name = name or "rejection"
+        if name not in rules and name not in self.rule_scripts:
+            self.rule_scripts[name] = rule_function(name)
+        return rules[name] if name in rules else self.rule_scripts[name]
+
+    def drafter_class(self, name: str | DrafterClass | None) -> DrafterClass | None:
+        """The class that --draft calls `name`, unless that names a model or a block drafter to load."""
+        if callable(name):
+            return name
         name = str(name or self.default_drafter)
-        target = model or self.target_engine
         if name.endswith(".py") and name not in self.draft_scripts:
             self.draft_scripts[name] = drafter_class(name)
-        classes = {**self.draft_scripts, **self.lesson().drafters}
-        if name in classes:
-            return classes[name](target, capacity)
+        return self.lesson().drafters.get(name) or self.draft_scripts.get(name)
+
+    def drafter(self, name: str | DrafterClass | None, capacity: int, model: Model | None = None) -> Drafter:
+        """A new drafter of the kind that --draft calls `name`, for `model` or else for the target."""
+        target = model or self.target_engine
+        if kind := self.drafter_class(name):
+            return kind(target, capacity)
+        require(not hasattr(name, "propose"), "draft takes a drafter's class, as each request needs a new drafter")
+        name = str(name)
         if name not in self.draft_models:
             self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target_model)
         if name in self.launcher.other_tokenizers:
@@ -120,9 +140,13 @@ class BaseGenerator(ABC):
         logprobs: bool = False,
         template_options: Mapping[str, object] | None = None,
         prefix: PrefixCache | None = None,
+        rng: Randomness | None = None,
         **options: Any,
     ) -> Completion:
-        """Complete a text, chat messages or token ids. `options`: see `SampleConfig` and `SpecConfig`."""
+        """Complete a text, chat messages or token ids. `options`: see `SampleConfig` and `SpecConfig`.
+
+        `rng` takes the place of the randomness that `seed` and `sample` would give.
+        """
         spec_options = {field.name: options.pop(field.name) for field in fields(SpecConfig) if field.name in options}
         spec = SpecConfig(**spec_options)
         cfg = SampleConfig(**options)
@@ -144,20 +168,20 @@ class BaseGenerator(ABC):
 
         lesson = self.lesson()
         if drafter is None:
-            tokens = lesson.plain_tokens(recorder, history, SharedNoise(cfg.seed, sample))
+            tokens = lesson.plain_tokens(recorder, history, rng or SharedNoise(cfg.seed, sample))
         else:
             verify = spec.verify or "rejection"
+            rule = guarded(self.rule(verify), history.vocab_size)
             if verify == "topp" and sample == 0:
                 note("warning: --verify topp is lossy; its output does not follow the model's distribution")
             # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
-            rng = SharedNoise(cfg.seed, sample) if verify == "match" else Randomness(cfg.seed, sample)
+            rng = rng or (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
             pace = choose_pace(spec.draft_length, self.target_engine, drafter, greedy=not cfg.temperature)
             if trace:
                 rng = recorder.noting_flips(rng)
                 completion.readers.append(Trace(self.tokenizer, verify))
-            rule = lesson.rules[verify]
             tokens = lesson.speculative_tokens(recorder, history, rng, drafter, rule, pace, [recorder.watch])
-        completion.tokens = recorder.following(tokens)
+        completion.tokens = recorder.following(prefix.following(tokens) if prefix else tokens)
         return completion
 
     def chat(

@@ -6,9 +6,9 @@ Bare names read well, but in site-packages they would collide with other people'
 import ast
 import re
 
-SCRIPTS = ["generate", "train", "distill", "evaluate", "export"]
+SCRIPTS = ["generate", "train", "check", "distill", "evaluate", "export"]
 MODULES = ["config", "model", *SCRIPTS]
-FOLDERS = ["dataio", "decoding", "engines", "evaluation", "generation", "support", "training", "zoo"]
+FOLDERS = ["checking", "dataio", "decoding", "engines", "evaluation", "generation", "support", "training", "zoo"]
 NAMES = "|".join(MODULES + FOLDERS)
 
 

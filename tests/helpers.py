@@ -7,19 +7,18 @@ import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 
+from checking.toys import TableModel
 from config import DrafterConfig, ModelConfig
 from dataio.drafter_file import new_network
-from dataio.tokenizer import BYTE_OF, END_OF_TEXT, Tokenizer, train_tokenizer
+from dataio.tokenizer import train_tokenizer
 from decoding.interfaces import one_hot
 from generate import Generator
-from model import Cache, DeepSeekFlashMini
+from model import DeepSeekFlashMini
 from zoo.llama import Llama, LlamaConfig
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -73,46 +72,6 @@ def block_network(kind, target, **options):
 @cache
 def byte_tokenizer():
     return train_tokenizer([], 257)
-
-
-@cache
-def toy_tokenizer(*pieces):
-    """Token 0 is the end of text, and token i + 1 is pieces[i]."""
-    spell = {byte: char for char, byte in BYTE_OF.items()}
-    names = [END_OF_TEXT] + ["".join(spell[byte] for byte in piece.encode()) for piece in pieces]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
-    inner.add_special_tokens([END_OF_TEXT])
-    return Tokenizer(inner)
-
-
-class TableModel:
-    """Its logits are `table(tokens so far)`. It keeps those tokens in the cache, so a wrong rollback shows."""
-
-    def __init__(self, table, vocab_size, context=256):
-        self.table = cache(lambda tokens: np.array(table(tokens), np.float32))
-        self.cfg = SimpleNamespace(
-            vocab_size=vocab_size, max_seq_len=context, n_mtp=0, n_layers=1, dim=1, active_weights_per_layer=1
-        )
-
-    def to(self, device):
-        return self
-
-    def new_cache(self, capacity):
-        return Cache(torch.empty(capacity, 1, dtype=torch.long))
-
-    def forward_trunk(self, tokens, cache, n_logits):
-        rows, start = cache.rows.numpy()[:, 0], cache.claim(tokens.shape[1])
-        rows[start : cache.length] = tokens.numpy()[0]
-        ends = range(cache.length - n_logits + 1, cache.length + 1)
-        return tokens[..., None], torch.from_numpy(np.array([[self.table(tuple(rows[:end].tolist())) for end in ends]]))
-
-
-def random_table(vocab_size, seed, spread=1.0, **options):
-    return TableModel(
-        lambda t: np.random.default_rng([seed, len(t), *t]).normal(0, spread, vocab_size), vocab_size, **options
-    )
 
 
 def constant_table(probabilities):

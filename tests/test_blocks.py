@@ -15,23 +15,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    ENGINES,
-    ODD,
-    block_network,
-    byte_tokenizer,
-    complete,
-    generator_for,
-    random_llama,
-    random_model,
-    toy_tokenizer,
-)
+from helpers import ENGINES, ODD, block_network, byte_tokenizer, complete, generator_for, random_llama, random_model
 from test_drafters import forced_rounds, softmax
 
 import distill
 import evaluate
 import export
 import train
+from checking.toys import toy_tokenizer
 from config import UserError
 from dataio import checkpoint, drafter_file
 from dataio.tokens import thinned

@@ -4,21 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from helpers import (
-    EOS,
-    ODD,
-    TableModel,
-    byte_tokenizer,
-    complete,
-    constant_table,
-    generator_for,
-    outcome,
-    random_model,
-    random_table,
-    reciting,
-    toy_tokenizer,
-)  # fmt: skip
+from helpers import EOS, ODD, byte_tokenizer, complete, constant_table, generator_for, outcome, random_model, reciting
 
+from checking.toys import TableModel, random_table, toy_tokenizer  # fmt: skip
 from config import SampleConfig, UserError
 from dataio.tokenizer import train_tokenizer
 from decoding.display import summary

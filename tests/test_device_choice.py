@@ -5,10 +5,11 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
-from helpers import ODD, block_network, random_model, toy_tokenizer
+from helpers import ODD, block_network, random_model
 from torch.torch_version import TorchVersion
 
 import engines
+from checking.toys import toy_tokenizer
 from config import LoadConfig, SampleConfig, UserError
 from dataio import checkpoint, drafter_file
 from decoding import pace

@@ -16,10 +16,10 @@ from helpers import (
     outcome,
     random_model,
     reciting,
-    toy_tokenizer,
 )
 
 import generate
+from checking.toys import toy_tokenizer
 from config import UserError
 from dataio import checkpoint
 from dataio.loading import open_draft_model

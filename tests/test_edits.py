@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import warm
-from helpers import ENGINES, ODD, ROOT, SHAPES, generator_for, random_model, toy_tokenizer
+from helpers import ENGINES, ODD, ROOT, SHAPES, generator_for, random_model
 
 import export
 import model as model_py
+from checking.toys import toy_tokenizer
 from config import PRESETS, UserError
 from dataio import synthetic
 from zoo import stock

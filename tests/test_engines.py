@@ -5,19 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    ENGINES,
-    ODD,
-    SHAPES,
-    block_network,
-    complete,
-    generator_for,
-    random_llama,
-    random_model,
-    toy_tokenizer,
-)
+from helpers import ENGINES, ODD, SHAPES, block_network, complete, generator_for, random_llama, random_model
 from torch._dynamo.testing import CompileCounter
 
+from checking.toys import toy_tokenizer
 from config import UserError
 from engines.compiled import Compiled
 

@@ -1,22 +1,16 @@
-"""The proof by enumeration: walk every branch of the real loop, and add up the probabilities."""
+"""The proof by enumeration: walk every branch of the real loop, and add up the probabilities.
 
-from collections import defaultdict
+checking/walker.py does the walking. check.py runs the same proof on a rule or a drafter of your own.
+"""
 
 import numpy as np
 import pytest
-from helpers import (
-    ODD,
-    block_network,
-    complete,
-    constant_table,
-    generator_for,
-    outcome,
-    random_model,
-    random_table,
-    toy_tokenizer,
-)
+from helpers import EOS, ODD, UNFILTERED, block_network, constant_table, generator_for, random_model
 
 import generate
+from checking import enumeration
+from checking.toys import blurred, random_table, toy_tokenizer
+from checking.walker import every_branch
 from decoding import rules
 from decoding.drafters import ModelDrafter
 from decoding.probabilities import probabilities
@@ -25,59 +19,23 @@ TOKENS = toy_tokenizer("a", "b", "<", ">")
 A, B, OPEN, CLOSE = 1, 2, 3, 4
 
 
-class Walker:
-    """Stands in for `Randomness`. Follows `path`, then takes each first branch and notes the others."""
-
-    def __init__(self, path, unexplored):
-        self.path, self.unexplored, self.depth, self.chance = path, unexplored, 0, 1.0
-
-    def choose(self, weights, position=None):
-        if self.depth == len(self.path):
-            first, *others = np.flatnonzero(weights).tolist()
-            self.unexplored += [[*self.path, other] for other in others]
-            self.path.append(first)
-        branch = self.path[self.depth]
-        self.depth += 1
-        self.chance *= weights[branch] / np.sum(weights)
-        return branch
-
-    def flip(self, chance):
-        return bool(self.choose([1 - min(chance, 1), min(chance, 1)]))
-
-
-def every_branch(run):
-    totals, unexplored = defaultdict(float), [[]]
-    while unexplored:
-        walker = Walker(unexplored.pop(), unexplored)
-        result = run(walker)
-        totals[result] += walker.chance
+def distribution(generator, prompt=(EOS,), **options):
+    totals = enumeration.distribution(generator, list(prompt), **UNFILTERED | options)
     assert sum(totals.values()) == pytest.approx(1, abs=1e-12)
     return totals
-
-
-def distribution(generator, **options):
-    def run(walker):
-        patch.setattr("generation.generator.Randomness", lambda *_: walker)
-        patch.setattr("generation.generator.SharedNoise", lambda *_: walker)
-        return outcome(complete(generator, **options))
-
-    with pytest.MonkeyPatch.context() as patch:
-        return every_branch(run)
 
 
 def largest_error(generator, settings, **speculation):
     plain = distribution(generator, **settings)
     speculative = distribution(generator, **settings, **{"draft": "other"} | speculation)
     assert len(plain) > 3
-    return max(abs(plain.get(key, 0) - speculative.get(key, 0)) for key in plain.keys() | speculative.keys())
+    return enumeration.largest_difference(plain, speculative)
 
 
 def pair():
     """A drafter that is like the target, but not the same."""
-    target, noise = random_table(5, seed=1, spread=0.7), random_table(5, seed=2, spread=0.5)
-    drafter = random_table(5, seed=0)
-    drafter.table = lambda tokens: target.table(tokens) + noise.table(tokens)
-    return generator_for(target, TOKENS, drafter)
+    target = random_table(5, seed=1, spread=0.7)
+    return generator_for(target, TOKENS, blurred(target, seed=2, spread=0.5))
 
 
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.6, "presence_penalty": 0.3}
@@ -118,6 +76,14 @@ def test_with_a_block_drafter_on_a_real_model(kind, rule):
     generator = generator_for(model, TOKENS, block_network(kind, model).for_decoding())
     settings = {"prompt": [A, B], "top_k": 2, "max_new_tokens": 3, **PENALTIES}
     assert largest_error(generator, settings, verify=rule, draft_length=2) < 1e-5  # its logits are float32
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+@pytest.mark.parametrize("n_mtp", [1, 2])
+def test_with_the_mtp_drafter_on_a_real_model(n_mtp, rule):
+    generator = generator_for(random_model(ODD, vocab_size=5, n_layers=1, n_mtp=n_mtp, tie_embeddings=False), TOKENS)
+    settings = {"prompt": [A, B], "top_k": 2, "max_new_tokens": 4, "ignore_eos": True, **PENALTIES}
+    assert largest_error(generator, settings, verify=rule, draft="mtp", draft_length=3) < 1e-5  # its logits are float32
 
 
 @pytest.mark.parametrize(("rule", "mean"), [("rejection", 10 / 9), ("block", 11 / 9)])

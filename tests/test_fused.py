@@ -15,17 +15,9 @@ import numpy as np
 import pytest
 import torch
 import warm
-from helpers import (
-    ROOT,
-    SHAPES,
-    complete,
-    copy_of_the_source,
-    generator_for,
-    random_llama,
-    random_model,
-    toy_tokenizer,
-)
+from helpers import ROOT, SHAPES, complete, copy_of_the_source, generator_for, random_llama, random_model
 
+from checking.toys import toy_tokenizer
 from config import PRESETS, SampleConfig, UserError
 from dataio import checkpoint
 from dataio.tokenizer import load_tokenizer

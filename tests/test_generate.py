@@ -248,10 +248,12 @@ def test_compare_shows_the_text_once_and_the_figures_of_both(run):
     assert (first["mode"], second["mode"]) == ("plain", "speculative") and first["ids"] == second["ids"]
 
 
-def test_compare_does_not_claim_the_same_text_when_it_is_not(run, monkeypatch):
+def test_compare_does_not_claim_the_same_text_when_it_is_not(run, monkeypatch, capsys):
     monkeypatch.setitem(generate.RULES, "match", lambda drafts, *_: (0, 1))
-    out, err = run("--compare", "--max-new-tokens", "9")
-    assert "texts differ after" in err and "same text" not in err and out.count("Hello") == 2
+    with pytest.raises(UserError, match="texts differ after 0 tokens, and that was no near-tie"):
+        run("--compare", "--max-new-tokens", "9")
+    out, err = capsys.readouterr()
+    assert "ounding" not in err and "same text" not in err and out.count("Hello") == 2
 
 
 @pytest.mark.parametrize(("rounds_seconds", "explained"), [(0.002, False), (0.006, True)])

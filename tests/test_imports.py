@@ -9,9 +9,10 @@ from install.imports import FOLDERS, MODULES
 
 # Each may import only from the rows below it, or from its own folder.
 LAYERS = [
-    {"distill", "evaluate", "export"},
+    {"check", "distill", "evaluate", "export"},
     {"train"},
     {"generate"},
+    {"checking"},
     {"evaluation", "generation"},
     {"training", "engines"},
     {"decoding"},

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from helpers import complete, constant_table, generator_for, random_table, reciting, toy_tokenizer
+from helpers import complete, constant_table, generator_for, reciting
 from hypothesis import given
 from hypothesis import strategies as st
 
+from checking.toys import random_table, toy_tokenizer
 from decoding.guessing import GuessPace
 from decoding.lookup import Lookup
 from decoding.pace import AutoPace

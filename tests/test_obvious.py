@@ -5,10 +5,11 @@ import re
 
 import pytest
 import torch
-from helpers import ODD, ROOT, complete, generator_for, random_model, toy_tokenizer
-from test_exact import every_branch
+from helpers import ODD, ROOT, complete, generator_for, random_model
 
 import generate
+from checking.toys import toy_tokenizer
+from checking.walker import every_branch
 from decoding.rules import block_rule
 
 CHAPTER = (ROOT / "docs/11-the-obvious-version.md").read_text("utf-8")
@@ -36,9 +37,9 @@ def obvious_rounds(obvious, model, prompt, n_new, temperature):
     return tuple(tokens[len(prompt) :]), tuple(rounds)
 
 
-def real_rounds(generator, prompt, n_new, temperature):
+def real_rounds(generator, prompt, n_new, temperature, rng=None):
     options = {"max_new_tokens": n_new, "temperature": temperature, "top_k": 0, "top_p": 1, "ignore_eos": True}
-    completion, records = generator.stream(prompt, draft_length=2, **options), []
+    completion, records = generator.stream(prompt, draft_length=2, rng=rng, **options), []
     completion.readers.append(records.append)
     ids = completion.finish()["ids"]
     return tuple(ids), tuple((tuple(each.round.drafts), each.round.accepted) for each in records if each.round)
@@ -57,7 +58,7 @@ def test_greedily_it_makes_the_same_drafts_and_the_same_text(obvious):
     assert list(ids) == complete(generator, prompt, temperature=0, max_new_tokens=40, ignore_eos=True)["ids"]
 
 
-def test_with_sampling_every_text_and_every_way_to_it_has_the_same_probability(obvious, monkeypatch):
+def test_with_sampling_every_text_and_every_way_to_it_has_the_same_probability(obvious):
     model = random_model(ODD, vocab_size=3, n_layers=1, tie_embeddings=False)
     generator = generator_for(model, toy_tokenizer("a", "b"))
 
@@ -67,8 +68,7 @@ def test_with_sampling_every_text_and_every_way_to_it_has_the_same_probability(o
         return obvious_rounds(obvious, model, [1, 2], 3, temperature=0.9)
 
     def walk_real(walker):
-        monkeypatch.setattr("generation.generator.Randomness", lambda *_: walker)
-        return real_rounds(generator, [1, 2], 3, temperature=0.9)
+        return real_rounds(generator, [1, 2], 3, temperature=0.9, rng=walker)
 
     theirs, ours = every_branch(walk_obvious), every_branch(walk_real)
     assert len({ids for ids, _ in ours}) == 27
@@ -106,14 +106,14 @@ def test_the_exercise_is_red_until_the_rule_is_right(rule, red, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs/exercise")
     exercise = importlib.import_module("test_rule")
     if rule:
-        monkeypatch.setattr(exercise, "my_rule", rule)
+        monkeypatch.setattr(exercise, "rule", rule)
     elif "This first attempt" not in (ROOT / "docs/exercise/rule.py").read_text("utf-8"):
         pytest.skip("the reader has begun the exercise")
     failed = set()
     for name, test in vars(exercise).items():
         if name.startswith("test_"):
             try:
-                test(*[monkeypatch][: test.__code__.co_argcount])
+                test()
             except AssertionError:
                 failed.add(int(name.split("_")[1]))
     assert failed == red

@@ -10,13 +10,13 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from helpers import ENGINES, ODD, block_network, complete, constant_table, generator_for, random_model, toy_tokenizer
+from helpers import ENGINES, ODD, block_network, complete, constant_table, generator_for, random_model
 
 import generate
-from benchmarks.audit import chi_squared_p_value, exact_probabilities
+from checking.statistics import ALPHA, chi_squared_p_value, exact_probabilities
+from checking.toys import toy_tokenizer
 from decoding.randomness import SharedNoise
 
-ALPHA = 1e-4
 TOKENS = toy_tokenizer("a", "b", "c", "d")
 PROMPT = [1, 2, 3, 1, 2, 4, 2, 1, 3, 3, 2, 2, 4, 1, 1, 4, 3, 4, 4, 1, 2]  # every pair recurs, so lookup drafts
 TEMPERATURE, TOP_K, LENGTH = 1.6, 4, 3

@@ -6,22 +6,12 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from helpers import (
-    ENGINES,
-    EOS,
-    ODD,
-    TableModel,
-    byte_tokenizer,
-    complete,
-    generator_for,
-    outcome,
-    random_model,
-    random_table,
-)
+from helpers import ENGINES, EOS, ODD, byte_tokenizer, complete, generator_for, outcome, random_model
 from hypothesis import given
 from hypothesis import strategies as st
 from test_exact import PENALTIES, largest_error
 
+from checking.toys import TableModel, random_table
 from dataio import checkpoint
 from dataio.hub_tokenizer import HubTokenizer
 from dataio.prompts import tokenise_prompt, translated_prompt

@@ -9,7 +9,7 @@ import numpy as np
 
 from config import UserError
 from dataio.saving import recover_lines, replacing
-from support.console import need, note
+from support.console import need, note, printable
 from training.report import Report
 
 
@@ -21,6 +21,12 @@ def figure_class() -> Any:
     except UserError as error:
         note(str(error))
         return None
+
+
+def as_label(name: str) -> str:
+    """A dollar sign would start a formula, and matplotlib's font has no East Asian characters."""
+    label = printable(name).replace("$", r"\$")
+    return "".join(char if char < "\u2e80" else ascii(char)[1:-1] for char in label)
 
 
 def save_figure(figure: Any, path: Path, **options: str) -> None:

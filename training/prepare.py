@@ -75,10 +75,10 @@ def saved_model(start: Start, path: str, changes: dict[str, Any], cfg: TrainConf
     saved_cfg = ModelConfig.from_dict(contents["config"])
     model_cfg = replace(saved_cfg, **changes)
     require_trainable(start, model_cfg, cfg)
-    if model_cfg.n_mtp != saved_cfg.n_mtp:
+    model, tokenizer = checkpoint.unpack(contents, path)
+    if model_cfg != saved_cfg:
         torch.manual_seed(cfg.seed)
-        contents["model"] = with_mtp_modules(contents["model"], saved_cfg, model_cfg.n_mtp)
-    model, tokenizer = checkpoint.unpack(contents, path, **changes)
+        model = checkpoint.build_model(model_cfg, with_mtp_modules(contents["model"], saved_cfg, model_cfg.n_mtp), path)
     data = start.load_text(model.cfg.max_seq_len, tokenizer)
     if data.description not in contents["trained_on"]:
         data.description = f"{contents['trained_on']}, then {data.description}"
@@ -97,7 +97,7 @@ def with_mtp_modules(weights: dict[str, Tensor], cfg: ModelConfig, count: int) -
         changed |= {f"mtp.{depth}.{name}": weight for name, weight in module.items()}
     if count < cfg.n_mtp:
         note(f"keeping {count} of the checkpoint's {cfg.n_mtp} MTP modules")
-    else:
+    elif count > cfg.n_mtp:
         origin = "as a copy of the last one" if cfg.n_mtp else "with random weights"
         note(f"adding {count - cfg.n_mtp} MTP module(s) to the checkpoint's {cfg.n_mtp}, each starting {origin}")
     return changed

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from config import ModelConfig
 from model import DeepSeekFlashMini
+from zoo.comparison import disagreement, tolerance
+from zoo.llama import LanguageModel, Llama
 
 # A model that uses every part of the architecture, and is long enough to show a limit on attention's reach.
 PROBE = {
@@ -65,17 +67,39 @@ def changed_weights(model: DeepSeekFlashMini) -> str | None:
     return None
 
 
-def probe_model(cfg: ModelConfig) -> tuple[DeepSeekFlashMini, Tensor]:
+def numbers(name: str) -> np.random.RandomState:
+    """Unlike other generators, this one no release of NumPy may change."""
+    return np.random.RandomState(zlib.crc32(name.encode()))
+
+
+def fixed_weight(name: str, shape: tuple[int, ...], spread: float) -> Tensor:
+    return torch.from_numpy(numbers(name).normal("norm" in name, spread, shape))
+
+
+def probe_model(cfg: ModelConfig, spread: float = 0.4, **changes: int) -> tuple[DeepSeekFlashMini, Tensor]:
     """The model of `PROBE`, with fixed weights, and its tokens. Settings that a user has added come from `cfg`."""
-
-    def numbers(name: str) -> np.random.RandomState:  # which, unlike other generators, no release may change
-        return np.random.RandomState(zlib.crc32(name.encode()))
-
     with torch.random.fork_rng(devices=[]):
-        model = DeepSeekFlashMini(replace(cfg, **PROBE)).eval()  # type: ignore[arg-type]
+        model = DeepSeekFlashMini(replace(cfg, **PROBE | changes)).eval()  # type: ignore[arg-type]
     for name, weight in model.state_dict().items():
-        weight.copy_(torch.from_numpy(numbers(name).normal("norm" in name, 0.4, weight.shape)))
-    return model, torch.from_numpy(numbers("tokens").randint(16, size=(1, model.cfg.max_seq_len))).long()
+        weight.copy_(fixed_weight(name, weight.shape, spread))
+    tokens = numbers("tokens").randint(model.cfg.vocab_size, size=(1, model.cfg.max_seq_len))
+    return model, torch.from_numpy(tokens).long()
+
+
+def probe_llama(model: Llama, **changes: int) -> Llama:
+    """Narrow and with fixed weights, but of this model's class, depth, options and weight type."""
+    sizes = {"vocab_size": 64, "dim": 32, "n_heads": 2, "n_kv_heads": 1, "head_dim": 16, "mlp_dim": 32}
+    cfg = replace(model.cfg, **sizes | changes)  # type: ignore[arg-type]
+    weights = {name: fixed_weight(name, shape, 0.2).to(model.embed.dtype) for name, shape in cfg.shapes().items()}
+    return type(model)(cfg, weights)
+
+
+def tiny_like(model: LanguageModel, vocab_size: int, n_layers: int) -> LanguageModel:
+    """A tiny model on the CPU that runs the same code as this one. Its weights are small, so no token is certain."""
+    sizes = {"vocab_size": vocab_size, "n_layers": n_layers, "max_seq_len": 64}
+    if isinstance(model, Llama):
+        return probe_llama(model, **sizes)
+    return probe_model(model.cfg, 0.2, n_mtp=model.cfg.n_mtp, **sizes)[0]
 
 
 def summary(logits: Tensor) -> list[float]:
@@ -90,6 +114,6 @@ def changed_arithmetic(cfg: ModelConfig, with_mtp: bool) -> str | None:
     hidden, logits = model.forward_trunk(tokens)
     results = [summary(logits), summary(model.mtp_forward(hidden[:, :-1], tokens[:, 1:])[1])]
     for part, found, expected in zip(("trunk", "MTP module")[: 1 + with_mtp], results, PROBE_RESULTS, strict=False):
-        if not np.allclose(found, expected, rtol=0, atol=2e-3):
+        if disagreement(found, expected) > tolerance():
             return f"the {part} in model.py no longer computes what DeepSeek-V3's does"
     return None

@@ -7,7 +7,7 @@ import numpy as np
 from decoding.randomness import Randomness
 
 
-def my_rule(
+def rule(
     drafts: list[int], q: list[np.ndarray], p: Sequence[np.ndarray], rng: Randomness, position: int
 ) -> tuple[int, int]:
     """Return how many of the drafts to keep, and the token that follows them.

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import standin
 import torch
-from helpers import ODD, block_network, complete, generator_for, random_llama, random_model, toy_tokenizer
+from helpers import ODD, block_network, complete, generator_for, random_llama, random_model
 
+from checking.toys import toy_tokenizer
 from decoding.engine import TopK, TorchEngine
 from engines.compiled import Compiled
 from generate import Generator

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ODD, generator_for, random_model, toy_tokenizer
+from helpers import ODD, generator_for, random_model
 
 import generate
 from benchmarks import device as report
+from checking.toys import toy_tokenizer
 from config import UserError
 
 

@@ -1,0 +1,37 @@
+"""Refuses a draft from a user's drafter if its q is no distribution, since a rule would go wrong in silence."""
+
+import operator
+import reprlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from config import UserError
+
+SLACK = 0.01  # in the sum of q, which a softmax in 16 bits needs
+
+
+def checked_draft(draft: Any, q: Any, vocab_size: int) -> tuple[int, np.ndarray]:
+    """The token, and q in float64 with a sum of exactly 1, which is how `rng.choose` read it."""
+    try:
+        token = operator.index(draft)
+        q = np.asarray(q.cpu().double() if isinstance(q, torch.Tensor) else q, np.float64)
+    except (TypeError, ValueError):
+        raise UserError(
+            f"the drafter yielded {reprlib.repr((draft, q))}; yield an integer token and a vector"
+        ) from None
+    total = q.sum()
+    if q.shape != (vocab_size,):
+        fault = f"has the shape {q.shape}; give it one number for each of the history.vocab_size = {vocab_size} tokens"
+    elif not np.isfinite(total):
+        fault = "holds NaN or infinity; it must be the probabilities that the draft was drawn from"
+    elif q.min() < 0:
+        fault = "holds a negative number; it must be probabilities, and not logits"
+    elif abs(total - 1) > SLACK:
+        fault = f"sums to {total:.3g}; divide it by its sum"
+    elif not (0 <= token < vocab_size and q[token] > 0):
+        fault = f"gives its own draft, token {token}, no chance; it must be the distribution that the draft came from"
+    else:
+        return token, q / total
+    raise UserError(f"the drafter's q {fault}")
