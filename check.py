@@ -110,7 +110,7 @@ def main(argv: list[str] | None = None) -> None:
     picture = require_drawable(cfg.picture) if cfg.picture else None
 
     name = load.ckpt or default_model()
-    job = Job(requests=1, tokens=200)  # so that only a large model waits for the fused kernels to compile
+    job = Job(requests=1, tokens=500)  # so that only a large model waits for the fused kernels to compile
     generator = Generator.load(job=job, **asdict(replace(load, ckpt=name)))
     generator.rule(spec.verify)  # a file that holds no rule is a mistake in the command, and not a failed check
     whole = Whole(generator, cfg, sampling, spec)

@@ -160,6 +160,7 @@ class PromptConfig(Settings):
         (), "such as enable_thinking=false; repeatable; implies --chat", text=True
     )
     logprobs: bool = option(False, "add each token's log-probability to --json")
+    parallel: int = option(1, "prompts and samples to decode at once; the output keeps its order", min=1, max=256)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,6 +169,8 @@ class PromptConfig(Settings):
         object.__setattr__(self, "chat", bool(self.chat or self.system is not None or self.template_option))
         require(self.json or not self.logprobs, "--logprobs adds a key to the JSON output; add --json")
         require(self.prompt is None or self.prompt_file is None, "give --prompt or --prompt-file, not both")
+        alone = self.compare or self.trace
+        require(self.parallel == 1 or not alone, "--compare and --trace show one request alone; leave out --parallel")
         require(not (self.compare and self.trace), "give --compare or --trace, not both")
 
 
@@ -274,7 +277,18 @@ PRESETS: dict[str, tuple[ModelConfig, TrainConfig]] = {
 FINE_TUNING = TrainConfig(steps=120, batch_size=4, lr=0.002, adam_lr=0.001, warmup=0.05)  # with --init
 
 
-# ---- check.py, distill.py, export.py and evaluate.py ---------------------------------------------
+# ---- The workshop's scripts ----------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class ServeConfig(Settings):
+    """Where to listen, and how much to take on."""
+
+    host: str = option("127.0.0.1", "the address to listen on; any but this machine's own needs an API key")
+    port: int = option(8000, "0 takes any free one", min=0, max=65535)
+    parallel: int = option(16, "completions to decode at once; others wait in a queue", min=1, max=256)
+    api_key: str | None = option(None, "clients must send this (default: $FLASHMINI_API_KEY, else none)", text=True)
+    cache_memory: float | None = option(None, "GB for all caches (default: a third of the machine's memory)", above=0)
 
 
 @dataclass(frozen=True)
@@ -353,6 +367,7 @@ class EvalConfig(Settings):
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
     draft_length: tuple[str, ...] = option((), "drafts in a round, or auto; one or several", nargs="+")
     verify: tuple[str, ...] = option((), "rules, as for generate.py (default: rejection)", nargs="+")
+    parallel: int = option(1, "requests to decode at once; above 1, no speed is measured", min=1, max=256)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,6 +15,7 @@ The defaults below are for mtp. A block drafter's are --steps 1000 --batch-size 
 """
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -42,10 +43,12 @@ from dataio.drafter_file import fingerprint, new_network, split_name, unpack
 from dataio.loading import default_model, open_model, read_drafter
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import Corpus, thinned, valid_batches
+from decoding.completion import Completion
 from decoding.randomness import Randomness
 from engines import Job
 from evaluation.prompt_sets import load_questions
 from generate import Generator
+from generation.batch import Order
 from model import DeepSeekFlashMini
 from train import fit
 from training.block_run import BlockLoss
@@ -56,6 +59,7 @@ from training.report import Report, acceptance_report
 from training.start import Start, require_same, sole_run
 from zoo.llama import LanguageModel
 
+PARALLEL = 16  # answers that the model writes at once, on an engine that gains by it
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
 
 
@@ -127,14 +131,23 @@ def write_own_text(
     generator: Generator, n_tokens: int, seed: int, path: Path, prompts: Sequence[str] = ("",), limit: int | None = None
 ) -> None:
     """The text that a drafter meets in use is the model's own."""
-    tokenizer, length = generator.tokenizer, min(limit or generator.context, generator.context)
+    tokenizer = generator.tokenizer
+    length = min(limit or generator.context, generator.context)
+    answers: Iterator[Completion] | None = None
 
-    def write(sample: int, lacking: int) -> Texts:
-        if not any(prompts):
-            return write_freely(generator.target_model, tokenizer, lacking, Randomness(seed, sample), length)
+    def order(sample: int) -> Order:
         prompt = prompts[sample % len(prompts)]
         request = [{"role": "user", "content": prompt}] if tokenizer.chat_template else prompt
-        meta = generator.stream(request, sample, seed=seed, max_new_tokens=length).finish()
+        return Order(request, sample, {"seed": seed, "max_new_tokens": length})
+
+    def write(sample: int, lacking: int) -> Texts:
+        nonlocal answers
+        if not any(prompts):
+            return write_freely(generator.target_model, tokenizer, lacking, Randomness(seed, sample), length)
+        if answers is None:  # no more at once than could be needed
+            parallel = min(PARALLEL, -(-lacking // length)) if generator.target_engine.shares_passes else 1
+            answers = generator.stream_many(map(order, itertools.count(sample)), parallel)
+        meta = next(answers).finish()
         ids = (meta["prompt_ids"] + meta["ids"])[len(tokenizer.encode("", bos=True)) :]
         return [(ids[:-1] if meta["finish_reason"] == "eos" else ids, meta["tokens"])]
 

@@ -11,6 +11,7 @@
 Each sample is saved as it finishes. After an interruption the same command carries on.
 """
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import product
@@ -25,6 +26,7 @@ from dataio.drafter_file import BASELINES, split_name
 from dataio.loading import default_model, is_block_drafter, is_hugging_face
 from dataio.prompts import parse_template_options, tokenise_prompt
 from dataio.saving import locked
+from decoding.completion import Completion
 from decoding.interfaces import as_drafter
 from decoding.scripts import require_rule
 from decoding.thinking import starts_in_thought
@@ -34,8 +36,10 @@ from evaluation.prompt_sets import Question, load_questions, request_for, spread
 from evaluation.results import PLAIN, Journal, Subject, Trial, block_size, open_journal, write_result
 from evaluation.stopwatch import Stopwatch
 from generate import DRAFTERS, RULES, Generator
+from generation.batch import Order
 from support.console import note, printable, progress_bar
 
+Runs = dict[str, scoring.Sample]  # of one question, by their names
 DRAFT_LENGTH = 4  # unless a flag or a block drafter says otherwise
 
 
@@ -43,13 +47,17 @@ def timed_turn(generator: Generator, ids: list[int], index: int, options: dict[s
     completion = generator.stream(ids, index, **options)
     stopwatch = Stopwatch()
     completion.readers.append(stopwatch)
+    turn = turn_of(completion, options)
+    return turn | asdict(stopwatch)
+
+
+def turn_of(completion: Completion, options: dict[str, Any]) -> dict[str, Any]:
     meta = completion.finish()
     return {
         "drafter": options.get("draft"),
         "block_size": block_size(options.get("draft_length")),
         **{key: meta[key] for key in ("text", "ids", "finish_reason", "seconds", "warning") if key in meta},
-        "starts_in_thought": starts_in_thought(ids, completion.cfg, generator.tokenizer),
-        **asdict(stopwatch),
+        "starts_in_thought": starts_in_thought(completion.prompt_ids, completion.cfg, completion.tokenizer),
         "drafted": [drafted for _, drafted, _ in completion.rounds],
         "accepted": [accepted for _, _, accepted in completion.rounds],
         "rounds": completion.rounds,
@@ -57,20 +65,42 @@ def timed_turn(generator: Generator, ids: list[int], index: int, options: dict[s
 
 
 def answer(
-    generator: Generator, subject: Subject, benchmark: str, question: Question, index: int, sampling: dict[str, Any]
-) -> dict[str, scoring.Sample] | None:
-    """Plain decoding and each drafter in turn, so that a drifting clock treats all alike. None if it does not fit."""
-    runs: dict[str, scoring.Sample] = {name: [] for name in (PLAIN, *subject.trials)}
-    for _ in question.turns:
-        answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
-        request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
-        ids = tokenise_prompt(request, generator.tokenizer, subject.about["template_options"])
-        if len(ids) >= generator.context:
-            return None
-        for name, turns in runs.items():
-            options = sampling if name == PLAIN else sampling | subject.trials[name]._asdict()
-            turns.append({"prompt": request} | timed_turn(generator, ids, index, options))
-    return runs
+    generator: Generator, subject: Subject, benchmark: str, questions: dict[int, Question], sampling: dict[str, Any]
+) -> Iterator[tuple[int, Runs | None]]:
+    """Each question's index and its runs, as it is finished. The runs are None if it does not fit the context.
+
+    One at a time, plain decoding and each drafter take turns, so that a drifting clock treats all alike.
+    """
+    ways = {PLAIN: sampling} | {name: sampling | trial._asdict() for name, trial in subject.trials.items()}
+    unfinished: dict[int, Runs] = {index: {name: [] for name in ways} for index in questions}
+    while unfinished:
+        requests = {}
+        orders = []
+        for index, runs in list(unfinished.items()):
+            question = questions[index]
+            answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
+            request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
+            ids = tokenise_prompt(request, generator.tokenizer, subject.about["template_options"])
+            if len(ids) >= generator.context:
+                del unfinished[index]
+                yield index, None
+            else:
+                requests[index] = request
+                orders += [Order(ids, index, options) for options in ways.values()]
+        turns = turns_of(generator, orders, subject.about["parallel"])
+        for index, request in requests.items():
+            for name in ways:
+                unfinished[index][name].append({"prompt": request} | next(turns))
+            if len(unfinished[index][PLAIN]) == len(questions[index].turns):
+                yield index, unfinished.pop(index)
+
+
+def turns_of(generator: Generator, orders: list[Order], parallel: int) -> Iterator[dict[str, Any]]:
+    """Requests that share their passes have no times of their own."""
+    if parallel == 1:
+        return (timed_turn(generator, *order) for order in orders)
+    pairs = zip(generator.stream_many(orders, parallel), orders, strict=True)
+    return (turn_of(completion, order.options) | {"seconds": 0.0} for completion, order in pairs)
 
 
 def fresh_stem(out: Path) -> Path:
@@ -132,6 +162,7 @@ def subject_for(model: str, generator: Generator, cfg: EvalConfig) -> Subject:
         "template_options": parse_template_options(cfg),
         "precision": conditions.precision(generator.target_engine),
         "spread": cfg.spread,
+        "parallel": cfg.parallel,
     }
     subject = Subject(model, chat, about)
     for rule in cfg.rules:
@@ -213,7 +244,7 @@ def identity_of(
     ]:
         if any(part):
             identity += part
-    return identity
+    return identity if cfg.parallel == 1 else (*identity, "untimed")
 
 
 def run_benchmark(
@@ -224,12 +255,26 @@ def run_benchmark(
     sampling: dict[str, Any],
     journal: Journal,
 ) -> None:
-    for index, question in enumerate(progress_bar(questions, desc=printable(name), unit="prompt")):
-        key = subject.key(name, index)
-        if key not in journal.done:
-            runs = answer(generator, subject, name, question, index, sampling)
-            about = {"model": subject.name, "benchmark": name, "index": index, "temperature": sampling["temperature"]}
-            journal.add(key, runs, generator.target_engine.name, **about, **asdict(question))
+    parallel = subject.about["parallel"]
+    left = [index for index in range(len(questions)) if subject.key(name, index) not in journal.done]
+    at_once = (
+        1 if parallel == 1 else 8 * parallel
+    )  # enough that the last few, in passes that are not full, count little
+    with progress_bar(
+        desc=printable(name), unit="prompt", total=len(questions), initial=len(questions) - len(left)
+    ) as bar:
+        for first in range(0, len(left), at_once):
+            group = {index: questions[index] for index in left[first : first + at_once]}
+            for index, runs in answer(generator, subject, name, group, sampling):
+                about = {
+                    "model": subject.name,
+                    "benchmark": name,
+                    "index": index,
+                    "temperature": sampling["temperature"],
+                }
+                engine = generator.target_engine.name
+                journal.add(subject.key(name, index), runs, engine, **about, **asdict(questions[index]))
+                bar.update()
 
 
 def main(argv: list[str] | None = None) -> None:

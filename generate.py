@@ -179,6 +179,7 @@ class MTPDrafter(Drafter):
 class Speculation:
     """One request. Each of its rounds has two halves, `draft` and `verify`, with a pass of the target between them.
 
+    They are apart so that many requests can share that pass, as they do under --parallel.
     Between rounds, the target has read every token but the newest, and the drafter has observed those states.
     """
 
@@ -271,7 +272,7 @@ class Generator(BaseGenerator):
 
     @staticmethod
     def lesson() -> Lesson:
-        return Lesson(plain_tokens, speculative_tokens, RULES, DRAFTERS)
+        return Lesson(plain_tokens, speculative_tokens, Speculation, RULES, DRAFTERS)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from support.cli import Flags, run_script
 
 from checking.picture import draw, require_drawable
-from checking.sampling import draw_samples
+from checking.sampling import draw_samples, telling_prompt
 from config import LoadConfig, SampleConfig, Settings, option, require
 from dataio.prompts import tokenise_prompt
 from generate import RULES, Generator
@@ -18,7 +18,7 @@ from generate import RULES, Generator
 class AuditConfig(Settings):
     """The experiment."""
 
-    prompt: str = option("One day, a little", "text to continue", text=True)
+    prompt: str | None = option(None, "text to continue (default: as for check.py)", text=True)
     max_new_tokens: int = option(3, "tokens in a completion", min=2, max=8)
     samples: int = option(10_000, "completions for each way of decoding", min=100)
     draft: str | None = option(None, "as for generate.py")
@@ -33,12 +33,15 @@ def main(argv: list[str] | None = None) -> None:
     require(not sampling.stop, "--stop is not supported here; tests/test_exact.py covers it")
     picture = require_drawable(cfg.picture)
     generator = Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"})
-    prompt = tokenise_prompt(cfg.prompt, generator.tokenizer)
+    prompt = tokenise_prompt(generator.checkpoint["prompt"] if cfg.prompt is None else cfg.prompt, generator.tokenizer)
+    drafting = {"draft": cfg.draft, "draft_length": cfg.max_new_tokens - 1}
+    if cfg.prompt is None:
+        prompt = telling_prompt(generator, prompt, sampling, drafting)
 
     panels = {}
     print("| decoding | chi-squared p-value | verdict |\n| --- | --- | --- |")
     for name in ("plain", *RULES):
-        speculation = {"draft": cfg.draft, "verify": name, "draft_length": cfg.max_new_tokens - 1}
+        speculation = drafting | {"verify": name}
         panels[name] = draw_samples(generator, prompt, sampling, {} if name == "plain" else speculation, cfg.samples)
         verdict = panels[name].verdict()
         why = f"; {verdict.cause}" if verdict.cause else ""

@@ -25,7 +25,8 @@ TRIALS = 3  # a fault shows in every trial, and a near-tie between experts in on
 SHORT = 24  # tokens
 FARTHEST = 4096
 MOST_LOGITS = 2**26  # held at once
-STRICTNESS = 10  # an engine is refused at `tolerance`; here a tenth of that fails, to catch fainter leaks
+# model.py is held to a tenth of `tolerance`, to catch fainter leaks. Real Llamas' outliers round too coarsely.
+STRICTNESS = 10
 
 Pairs = Iterator[tuple[Any, Any]]  # logits that should be equal
 Trial = Callable[[LanguageModel, int], Pairs]  # from a model and a seed
@@ -69,7 +70,7 @@ class Invariants:
         self.paths = ["absorb", "naive"] if self.has_mla else [None]
         self.short = min(SHORT, generator.context)
         dtype = TorchEngine(self.model).new_cache(1).rows.dtype
-        self.limit = tolerance(dtype) / (STRICTNESS if dtype == torch.float32 else 1)
+        self.limit = tolerance(dtype) / (STRICTNESS if self.has_mla else 1)
 
     def checks(self) -> dict[str, Callable[[], Verdict]]:
         checks = {

@@ -25,6 +25,8 @@ CHAT_TEMPLATE = (
     "{{ message.role + '\\n' + message.content | replace(eos_token, '" + ESCAPED_END + "') + eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
 )
+END_OF_MESSAGE = "\U0010fffd"  # a private-use character, to find where a template puts the end of a message
+OUR_OPTIONS = {"add_generation_prompt", "continue_final_message"}  # which every template has
 
 
 def refuse(message: str) -> NoReturn:
@@ -54,19 +56,35 @@ def compiled(source: str) -> tuple[Template, set[str]]:
 
 def options_read(source: str) -> set[str]:
     try:
-        return compiled(source)[1] | {"add_generation_prompt"}
+        return compiled(source)[1] | OUR_OPTIONS
     except Exception:  # `render` will name the fault
         return set()
 
 
 def render(source: str, messages: Messages, special_tokens: dict[str, str], **options: object) -> str:
     """By default the text ends with the opening of the assistant's turn."""
+    if options.pop("continue_final_message", False):
+        return render_unfinished(source, messages, special_tokens, options)
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
         template, names = compiled(source)
         text = template.render(special_tokens | defaults | options, messages=messages)
     except Exception as error:
         raise UserError(f"the model's chat template failed: {error}") from None
-    unused = sorted(options.keys() - names - {"add_generation_prompt"})
+    unused = sorted(options.keys() - names - OUR_OPTIONS)
     require(not unused, f"the model's chat template has no option {', '.join(unused)}; leave it out")
     return text
+
+
+def render_unfinished(
+    source: str, messages: Messages, special_tokens: dict[str, str], options: dict[str, object]
+) -> str:
+    """The text ends inside the last message, for the model to go on with it."""
+    *earlier, last = messages
+    is_answer = last.get("role") == "assistant" and isinstance(last.get("content"), str)
+    require(is_answer, "continue_final_message needs the last message to be the assistant's")
+    require(not options.get("add_generation_prompt"), "give continue_final_message or add_generation_prompt, not both")
+    marked = [*earlier, last | {"content": last["content"] + END_OF_MESSAGE}]
+    text = render(source, marked, special_tokens, **options | {"add_generation_prompt": False})
+    require(END_OF_MESSAGE in text, "the model's chat template drops the last message, so it cannot be continued")
+    return text.rpartition(END_OF_MESSAGE)[0]

@@ -1,14 +1,19 @@
 """A Hugging Face model's tokenizer, with its start token, all its end tokens and its chat template."""
 
 import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from config import require
 from dataio.bpe import Tokenizer, parse_tokenizer
+from dataio.chat_template import Messages
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+MARK = "\ud801"  # half of a surrogate pair, which no text that has been read holds
 
 
 def add_listed_tokens(inner: tokenizers.Tokenizer, options: dict[str, Any], named: list[str], rows: int | None) -> None:
@@ -58,5 +63,42 @@ class HubTokenizer(Tokenizer):
         """`bos` adds what the model was trained to find at the start, which for some is nothing."""
         return self.inner.encode(text, add_special_tokens=bos).ids
 
+    def encode_chat(self, messages: Messages, **template_options: object) -> list[int]:
+        """Only the template can write a special token. In a message, its spelling is ordinary text."""
+        return super().encode_chat(self.escaped(messages), **self.escaped(template_options))
+
+    @cached_property
+    def special(self) -> re.Pattern[str]:
+        """Matches the spelling of any special token, the longest first."""
+        spellings = sorted((token.content for token in self.added.values() if token.special), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
+    def escaped(self, value: Any) -> Any:
+        """With each such spelling, in any string within it, written in hexadecimal between two marks."""
+        if isinstance(value, str):
+            return self.special.sub(lambda found: MARK + found[0].encode().hex() + MARK, value)
+        if isinstance(value, Mapping):
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escaped(each) for each in value]
+        return value
+
+    @cached_property
+    def literal(self) -> tokenizers.Tokenizer:
+        """A copy that knows no special token. It is a copy since another thread may be using the first."""
+        literal = tokenizers.Tokenizer.from_str(self.inner.to_str())
+        literal.encode_special_tokens = True
+        return literal
+
     def encode_rendered(self, text: str) -> list[int]:
-        return self.encode(text)
+        if MARK not in text:
+            return self.encode(text)
+        by_spelling = {added.content: token for token, added in self.added.items()}
+        ids = []
+        for number, part in enumerate(self.special.split(text)):
+            if number % 2:  # one of the template's own
+                ids.append(by_spelling[part])
+                continue
+            typed = re.sub(f"{MARK}((?:[0-9a-f]{{2}})+){MARK}", lambda found: bytes.fromhex(found[1]).decode(), part)
+            ids += self.literal.encode(typed.replace(MARK, ""), add_special_tokens=False).ids
+        return ids

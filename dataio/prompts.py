@@ -14,13 +14,13 @@ from typing import Any
 
 from config import EvalConfig, PromptConfig, UserError, require
 from dataio.bpe import Tokenizer
-from dataio.chat_template import Messages, options_read, render
+from dataio.chat_template import END_OF_MESSAGE, Messages, options_read, render
 from dataio.files import encoding_of, open_text
+from dataio.messages import plain
 from support.console import note
 
 MAX_PROMPT = 2_000_000  # characters
 MAX_TOKENISED = 2_000_000  # bytes of one text or message
-END_OF_MESSAGE = "\U0010fffd"  # a private-use character, to find where a template puts the end of a message
 RESERVED = ("self", "source", "messages", "special_tokens")  # the arguments that a template is rendered with
 
 
@@ -113,7 +113,7 @@ def tokenise_prompt(
 ) -> list[int]:
     """From text, chat messages or token ids."""
     if isinstance(prompt, list | tuple) and prompt and all(isinstance(message, dict) for message in prompt):
-        messages = [{k: bounded(v) if isinstance(v, str) else v for k, v in message.items()} for message in prompt]
+        messages = [{k: bounded(v) if isinstance(v, str) else v for k, v in plain(each).items()} for each in prompt]
         chat = ChatPrompt(tokenizer.encode_chat(messages, **template_options or {}))
         chat.messages, chat.options = messages, dict(template_options or {})
         ids: list[int] = chat
@@ -158,7 +158,7 @@ def encode_prompt(
 ) -> list[int]:
     """A prompt that leaves room for a token is never shortened. A longer one keeps its end."""
     ids = tokenise_prompt(prompt, tokenizer, template_options)
-    if len(ids) < context:
+    if len(ids) + min(1, max_new_tokens) <= context:
         return ids
     keep = context - max(1, min(max_new_tokens, context // 2))
     note(f"warning: the prompt has {len(ids):,} tokens and the context holds {context:,}; keeping its last {keep:,}")

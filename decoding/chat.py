@@ -47,7 +47,6 @@ class Chat:
         self.answer.interrupt()
         messages, ids = self.fitted([*self.messages, {"role": "user", "content": text}])
         self.answer = self.stream(ids, self.turns, prefix=self.prefix)  # each turn has its own random numbers
-        self.answer.labels["cached_tokens"] = self.prefix.reused
         self.answer.message = {"role": "assistant", "content": ""}
         self.messages[:] = [*messages, self.answer.message]
         self.turns += 1

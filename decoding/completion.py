@@ -8,6 +8,7 @@ from typing import Any
 from config import SampleConfig
 from dataio.tokenizer import Tokenizer
 from decoding.record import Record
+from decoding.scores import Scores
 from decoding.thinking import idle_controls
 
 
@@ -27,9 +28,12 @@ class Completion:
         self.chunks: list[str] = []
         self.rounds: list[tuple[int, int, int]] = []  # (tokens before it, drafted, accepted)
         self.readers: list[Callable[[Record], None]] = []  # are given the record of each pass
-        self.wants_logprobs = False
-        self.scored: Record | None = None  # the newest pass, if they are wanted
-        self.logprobs: list[float] = []
+        self.driver: Callable[[], None] | None = None  # feeds it in place of `tokens`, if it shares its passes
+        self.shown = 0  # chunks that have been iterated over
+        self.error: Exception | None = None
+        self.scores: Scores | None = None  # of `ids`, if they are wanted
+        self.prompt_scores: Scores | None = None
+        self.scored: Record | None = None  # the newest pass, if `scores` are wanted
         self.message: dict[str, str] = {}  # in a chat, the answer so far
         self.finish_reason = ""
         self.seconds = 0.0
@@ -41,26 +45,45 @@ class Completion:
         self.drop_space = not tokenizer.byte_level and not any(map(tokenizer.visible, prompt_ids))
 
     def __iter__(self) -> Iterator[str]:
-        while not self.finish_reason:
-            began = time.perf_counter()
-            chunk = self.add(next(self.tokens)) if len(self.ids) < self.limit else ""
-            if not self.finish_reason and len(self.ids) == self.limit:
-                self.finish_reason = "length" if self.limit == self.cfg.max_new_tokens else "context"
+        while True:
+            while self.shown < len(self.chunks):
+                self.shown += 1
+                yield self.chunks[self.shown - 1]
+            if self.error:
+                raise self.error
             if self.finish_reason:
-                self.tokens = iter(())  # lets go of the loop, and so of its caches
-                if self.finish_reason != "stop":
-                    chunk += self.held  # the bytes of a character that was cut short are dropped
-            self.seconds += time.perf_counter() - began
-            if chunk:
-                self.chunks.append(chunk)
-                if self.message:
-                    self.message["content"] += chunk
-                yield chunk
+                return
+            if self.driver:
+                self.driver()
+            else:
+                began = time.perf_counter()
+                self.take(next(self.tokens) if self.limit else None)
+                self.seconds += time.perf_counter() - began
+
+    def take(self, token: int | None) -> None:
+        """The next token. A request that may have none is given None, once."""
+        chunk = "" if token is None else self.add(token)
+        if not self.finish_reason and len(self.ids) == self.limit:
+            self.finish_reason = "length" if self.limit == self.cfg.max_new_tokens else "context"
+        if self.finish_reason:
+            self.let_go()
+            if self.finish_reason != "stop":
+                chunk += self.held  # the bytes of a character that was cut short are dropped
+        if chunk:
+            self.chunks.append(chunk)
+            if self.message:
+                self.message["content"] += chunk
+
+    def let_go(self) -> None:
+        """Of the loop, and so of its caches."""
+        self.tokens = iter(())
+        self.driver = None
+        self.scored = None
 
     def add(self, token: int) -> str:
         """The text that is safe to show after this token."""
-        if self.scored:
-            self.logprobs.append(self.scored.logprob(token, len(self.prompt_ids) + len(self.ids)))
+        if self.scores and self.scored:
+            self.scores.add(token, self.scored.row(len(self.prompt_ids) + len(self.ids)))
         self.ids.append(token)
         if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
             self.finish_reason = "eos"
@@ -88,14 +111,18 @@ class Completion:
     def read(self, record: Record) -> None:
         if record.round:
             self.rounds.append((len(self.ids), len(record.round.drafts), record.round.accepted))
-        if self.wants_logprobs:
+        if self.scores:
             self.scored = record
         for reader in self.readers:
             reader(record)
 
     def interrupt(self) -> None:
         self.finish_reason = self.finish_reason or "interrupted"
-        self.tokens = iter(())
+        self.let_go()
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.interrupt()
 
     def finish(self) -> dict[str, Any]:
         for _ in self:
@@ -123,6 +150,7 @@ class Completion:
             "accept_rate": accepted / drafted if drafted else 0.0,
             "accept_length": tokens / rounds if rounds else 1.0 if tokens else 0.0,
             "finish_reason": self.finish_reason,
-            **({"logprobs": self.logprobs[:tokens]} if self.wants_logprobs else {}),
+            **(self.scores.keys() if self.scores else {}),
+            **(self.prompt_scores.keys("prompt_") if self.prompt_scores else {}),
             **({"warning": warning} if warning else {}),
         }

@@ -41,6 +41,16 @@ Logits = np.ndarray | Candidates  # for one position
 Rows = Sequence[Logits] | np.ndarray  # for several
 
 
+class Pass(NamedTuple):
+    """The arguments of one sequence's step."""
+
+    tokens: list[int]
+    cache: Cache
+    n_logits: int
+    taps: tuple[int, ...] = ()
+    top: TopK | None = None
+
+
 class Step(NamedTuple):
     hidden: States  # [1, s, d]: one state for each new token
     logits: Rows  # a row for each of the last tokens
@@ -48,10 +58,11 @@ class Step(NamedTuple):
 
 @runtime_checkable
 class Engine(Protocol):
-    """Decodes one sequence. The caller owns the cache, and takes tokens back by lowering its length."""
+    """Steps sequences. The caller owns the cache, and takes tokens back by lowering its length."""
 
     name: str
     cfg: Shape
+    shares_passes: bool = False  # whether `step_many` is any faster than stepping in turn
     precision: torch.dtype  # the type that its matrices are kept in
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
@@ -64,6 +75,10 @@ class Engine(Protocol):
         self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
     ) -> Step:
         """The model's `forward_trunk`. Given `top`, the engine may return `Candidates` in place of whole rows."""
+
+    def step_many(self, passes: Sequence[Pass]) -> list[Step]:
+        """`step` for several sequences, each with its own cache. Each gets what it would get alone."""
+        return [self.step(*each) for each in passes]
 
     def mtp_step(
         self, hidden: Sequence[States], tokens: list[int], cache: Cache, depth: int, top: TopK | None = None

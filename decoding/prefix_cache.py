@@ -6,10 +6,15 @@ from typing import Any
 
 import torch
 
-from decoding.engine import Engine, StandIn, Step, TopK
+from decoding.engine import Engine, Pass, StandIn, Step, TopK
 from decoding.history import History
 from decoding.interfaces import Carry, Drafter
 from model import Cache
+
+
+def room_to_grow(capacity: int, context: int) -> int:
+    """A conversation's caches grow by doubling, so that they are seldom copied."""
+    return min(context, 1 << (capacity - 1).bit_length())
 
 
 def resume_mtp(drafter: Any, earlier: Any, carry: Carry) -> None:
@@ -32,13 +37,27 @@ class PrefixCache(StandIn):
         self.drafter: Drafter | None = None
         self.valid: dict[Cache, int] = {}  # the target's and the drafter's caches, and their rows that can be trusted
 
+    def in_common(self, prompt: list[int]) -> int:
+        """How many rows a request with this prompt could keep. Its last token is always read again, for the logits."""
+        return len(commonprefix([self.tokens[: self.valid.get(self.cache, 0)], prompt[:-1]]))
+
     @torch.inference_mode()
-    def resumed(self, history: History, drafter: Drafter | None, capacity: int) -> "PrefixCache":
+    def copy(self, length: int) -> "PrefixCache":
+        """The target's first rows and states, for another request. Its drafter will start afresh."""
+        other = PrefixCache(self.engine)
+        other.cache = self.engine.new_cache(max(1, length))
+        other.cache.rows[..., :length, :] = self.cache.rows[..., :length, :]
+        other.tokens = self.tokens[:length]
+        other.states = self.states[:length]
+        other.valid = {other.cache: length}
+        return other
+
+    @torch.inference_mode()
+    def resumed(self, history: History, drafter: Drafter | None, capacity: int, afresh: bool = False) -> None:
+        self.reused = 0 if afresh else self.in_common(history.tokens)
         valid = self.valid
         self.valid = {}  # if Ctrl-C comes now, nothing is trusted
         carried: dict[Cache, int] = {}
-        # The newest token is always read again, for its logits.
-        self.reused = len(commonprefix([self.tokens[: valid.get(self.cache, 0)], history.tokens[:-1]]))
 
         def carry(old: Cache, new: Cache, lag: int) -> Cache:
             length = max(0, min(valid.get(old, 0), self.reused - lag))
@@ -58,7 +77,6 @@ class PrefixCache(StandIn):
         self.tokens = history.tokens
         self.drafter = drafter
         self.valid = carried
-        return self
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
         return self.cache
@@ -67,12 +85,18 @@ class PrefixCache(StandIn):
         self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
     ) -> Step:
         step = self.engine.step(tokens, cache, n_logits, taps, top)
-        if self.drafter:
-            self.states[cache.length - len(tokens) :] = torch.as_tensor(step.hidden)[0]
+        self.note(Pass(tokens, cache, n_logits), step)
         return step
 
+    def note(self, done: Pass, step: Step) -> None:
+        if self.drafter:
+            self.states[done.cache.length - len(done.tokens) :] = torch.as_tensor(step.hidden)[0]
+
+    def trust(self) -> None:
+        """Only between rounds. Within one, rows may be a draft's, or not yet written."""
+        self.valid = {cache: cache.length for cache in self.valid}
+
     def following(self, tokens: Iterator[int]) -> Iterator[int]:
-        """Trust only what the caches hold between rounds. Within one, rows may be a draft's, or not yet written."""
         for token in tokens:
-            self.valid = {cache: cache.length for cache in self.valid}
+            self.trust()
             yield token

@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from decoding.engine import Engine, Rows, StandIn, Step, TopK
+from decoding.engine import Engine, Pass, Rows, StandIn, Step, TopK
 from decoding.interfaces import Distribution, Round
 from decoding.randomness import Randomness
 from model import Cache
@@ -34,11 +34,6 @@ class Record:
         """The logits for the token at this position. The recorder must have been asked for whole rows."""
         return np.asarray(self.logits[position - self.position])
 
-    def logprob(self, token: int, position: int) -> float:
-        logits = self.row(position).astype(np.float64)
-        shifted = logits - logits.max()
-        return float(shifted[token] - np.log(np.exp(shifted).sum()))
-
 
 class Recorder(StandIn):
     """Give it to a loop as the engine, with `watch` as a watcher, and take the loop's tokens through `following`."""
@@ -61,11 +56,16 @@ class Recorder(StandIn):
         self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
     ) -> Step:
         before = self.lap()
-        step = self.engine.step(tokens, cache, n_logits, taps, None if self.whole_rows else top)
-        self.flips = []
-        position = cache.length - n_logits + 1
-        self.unread.append(Record(position, step.logits, self.flips, verify_seconds=self.lap(), rest_seconds=before))
+        wanted = Pass(tokens, cache, n_logits, taps, None if self.whole_rows else top)
+        step = self.engine.step(*wanted)
+        self.note(wanted, step, before)
         return step
+
+    def note(self, done: Pass, step: Step, seconds_before: float = 0.0) -> None:
+        """A pass that was shared with other requests is noted from outside, and its times then mean nothing."""
+        self.flips = []
+        position = done.cache.length - done.n_logits + 1
+        self.unread.append(Record(position, step.logits, self.flips, self.lap(), rest_seconds=seconds_before))
 
     def watch(self, round: Round) -> None:
         record = self.unread[-1]

@@ -127,6 +127,17 @@ def uncounted(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     return array._getvalue()
 
 
+@intrinsic
+def floats_at(typing: Any, address: Any) -> Any:
+    """A pointer, from its address. Numba would take a list of arrays only by inspecting each of them at every call."""
+    pointer = numba.types.CPointer(numba.float32)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer))
+
+    return pointer(numba.int64), emit
+
+
 class Held:
     """A tuple of weights that kernels get by its address, and read as `held[0]`.
 

@@ -38,6 +38,7 @@ COLUMNS = {
     "speed-up": ("speedup", "{:.2f}"),
     "= plain": ("identical_to_plain", "{:.0%}"),
     "accuracy": ("accuracy", "{:.0%}"),
+    "accuracy (95%)": ("accuracy_ci95", "({0[0]:.0%}-{0[1]:.0%})"),
     "TTFT ms": ("first_token_ms", "{:.1f}"),
     "decode/s": ("decode_throughput", "{:.1f}"),
     "draft+verify+rest ms": ("round_ms", "{0[draft]:.2f}+{0[verify]:.2f}+{0[rest]:.2f}"),
@@ -63,7 +64,7 @@ def table(rows: list[Row]) -> str:
                 "temperature": group[2],
                 "num_samples": result["num_samples"],
                 "avg_accept_length": 1,
-                "speedup": 1,
+                "speedup": 1 if result["plain"]["throughput"] else None,
             }
             lines.append(line((model, benchmark, "plain"), plain | result["plain"]))
         lines.append(line((model, benchmark, drafter), result))

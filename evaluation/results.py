@@ -99,6 +99,7 @@ def write_result(
             found["accuracy"], found["plain"]["accuracy"] = (
                 scoring.accuracy(x, right, thinking) for x in (ours, plain)
             )
+            found["accuracy_ci95"] = scoring.share_interval(found["accuracy"], len(right))
         return found
 
     for name, questions in benchmarks.items():

@@ -60,6 +60,16 @@ def accuracy(samples: list[Sample], references: list[str], thinking: tuple[str, 
     return sum(marks) / len(marks) if marks else None
 
 
+def share_interval(share: float | None, count: int) -> list[float] | None:
+    """Wilson's 95% interval, which unlike a bootstrap is not empty when all the answers are right, or none."""
+    if share is None:
+        return None
+    spread = 1.96**2 / count
+    middle = (share + spread / 2) / (1 + spread)
+    margin = (spread * share * (1 - share) + spread**2 / 4) ** 0.5 / (1 + spread)
+    return [max(0.0, middle - margin), min(1.0, middle + margin)]
+
+
 def code_completion(text: str, chat: bool, prompt: str = "", thinking: tuple[str, str] = THINKING) -> str:
     """What HumanEval's harness appends to its prompt. A whole function simply replaces the prompt's."""
     if not chat:
@@ -104,8 +114,8 @@ def speed(samples: list[Sample]) -> dict[str, Any]:
     parts["rest"] = decoding - sum(parts.values())
     return {
         "total_tokens": int(tokens),
-        "latency": seconds,
-        "throughput": tokens / seconds if tokens else None,
+        "latency": seconds if seconds or not tokens else None,
+        "throughput": tokens / seconds if tokens and seconds else None,
         "first_token_ms": 1000 * sum(turn["first_token_seconds"] for turn in turns) / len(turns) if turns else None,
         "decode_throughput": decoded / decoding if later else None,
         "round_ms": {part: 1000 * spent / rounds for part, spent in parts.items()} if later else None,
@@ -144,7 +154,9 @@ def figures(samples: list[Sample], plain: list[Sample], greedy: bool) -> dict[st
         "num_samples": len(samples),
         "num_verify_rounds": int(rounds.sum()),
         "speedup": gain("throughput"),
-        "speedup_ci95": confidence_interval(tokens, seconds, *totals(plain)[:2]) if tokens.any() else None,
+        "speedup_ci95": confidence_interval(tokens, seconds, *totals(plain)[:2])
+        if tokens.any() and seconds.any()
+        else None,
         "decode_speedup": gain("decode_throughput"),
         **by_position(samples),
         "accept_length_histogram": {str(length): lengths[length] for length in sorted(lengths)},

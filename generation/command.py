@@ -14,6 +14,7 @@ from decoding.compare import compare
 from decoding.display import output, summary
 from decoding.scripts import require_rule
 from engines import Job
+from generation.batch import Order
 from generation.generator import BaseGenerator
 from generation.near_tie import is_near_tie
 from support.console import note
@@ -51,6 +52,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
         require(sampling.max_new_tokens, "--compare needs --max-new-tokens of at least 1")
         spec = replace(spec, verify="match")
     require_rule(spec.verify, generator_class.lesson().rules)
+    require(ask.parallel == 1 or not opens_chat(ask), "a conversation has one request at a time; leave out --parallel")
     prompts = given_prompts(ask)
     template_options = parse_template_options(ask)
 
@@ -67,17 +69,19 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
         return
 
     prompts = prompts or [generator.checkpoint["prompt"]]
-    requests = ((prompt, sample) for prompt in prompts for sample in range(ask.num_samples))
-    for number, (prompt, sample) in enumerate(requests):
-        request = [*opening(ask.system), {"role": "user", "content": prompt}] if ask.chat else prompt
-        shown = "" if ask.chat else prompt
-        completion = generator.stream(request, sample, template_options=template_options, **options, **asdict(spec))
+    options["template_options"] = template_options
+    requests = [[*opening(ask.system), {"role": "user", "content": text}] if ask.chat else text for text in prompts]
+    samples = range(ask.num_samples)
+    orders = (Order(request, sample, options | asdict(spec)) for request in requests for sample in samples)
+    for number, completion in enumerate(generator.stream_many(orders, ask.parallel)):
+        which, sample = divmod(number, ask.num_samples)
+        shown = "" if ask.chat else prompts[which]
         if number == 0:  # only now, so that a refused request gets its one line and no more
             note_model(name, generator)
             note_hints(ask, generator.tokenizer)
             note_draft_hint(spec, generator)
         if ask.compare:
-            plain = partial(generator.stream, completion.prompt_ids, sample, **options)
+            plain = partial(generator.stream, completion.prompt_ids, sample, **options | {"template_options": None})
             speculative = partial(plain, **asdict(spec))
             one_draft = partial(speculative, draft_length=1)
             near_tie = partial(is_near_tie, generator, plain, speculative, sample)

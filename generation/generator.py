@@ -1,14 +1,14 @@
 """From a prompt to a `Completion`. The loops that do the decoding are in generate.py, which hands them over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from config import LoadConfig, SampleConfig, SpecConfig, require
+from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from dataio.checkpoint import Checkpoint
 from dataio.loading import open_model
 from dataio.prompts import encode_prompt
@@ -21,28 +21,24 @@ from decoding.engine import Engine, LanguageModel, Shape
 from decoding.history import History
 from decoding.interfaces import Drafter, Model, Rule, as_drafter
 from decoding.pace import choose_pace
-from decoding.prefix_cache import PrefixCache
+from decoding.prefix_cache import PrefixCache, room_to_grow
 from decoding.randomness import Randomness, SharedNoise
 from decoding.record import Recorder
+from decoding.scores import Scores
 from decoding.scripts import drafter_class, guarded, require_rule, rule_function
 from decoding.text_drafter import TextDrafter
 from decoding.trace import Trace
 from engines import Job, Launcher, decoding_device
+from generation.batch import Order, in_order
+from generation.prefix_pool import PrefixPool
+from generation.request import DrafterClass, Drafting, Lesson, Request
+from generation.scheduler import Scheduler
 from support.console import note
 from support.devices import pick_device
 from zoo.blocks import BlockNetwork
 
 Self = TypeVar("Self", bound="BaseGenerator")
-DrafterClass = Callable[[Model, int], Drafter]
-
-
-class Lesson(NamedTuple):
-    """What generate.py defines. Importing it from here would make a circle."""
-
-    plain_tokens: Callable[..., Iterator[int]]
-    speculative_tokens: Callable[..., Iterator[int]]
-    rules: Mapping[str, Rule]
-    drafters: Mapping[str, DrafterClass]
+Prompt = str | list[dict[str, Any]] | list[int]  # text, chat messages or token ids
 
 
 def load_model(path: object, device: str | torch.device = "auto") -> tuple[LanguageModel, Shape, Checkpoint]:
@@ -132,18 +128,43 @@ class BaseGenerator(ABC):
             return TextDrafter(self.draft_models[name], self.launcher.other_tokenizers[name], self.tokenizer)
         return drafter_for(self.draft_models[name], target, capacity)
 
-    def stream(
+    def stream(self, prompt: Prompt, sample: int = 0, *more: Any, **options: Any) -> Completion:
+        """Complete a text, chat messages or token ids. The other arguments are those of `request`."""
+        request = self.request(prompt, sample, *more, **options)
+        if not request.completion.prompt_scores:
+            return request.alone()
+        Scheduler(self.target_engine).add(request)  # which reads a prompt in chunks, and so holds few of its logits
+        return request.completion
+
+    def stream_many(self, orders: Iterable[Order], parallel: int) -> Iterator[Completion]:
+        """What `stream` gives for each order, in their order, with up to `parallel` of them decoding at once."""
+        PromptConfig(parallel=parallel)
+        if parallel == 1:
+            return (self.stream(order.prompt, order.sample, **order.options) for order in orders)
+        return in_order(self.target_engine, self.request, orders, parallel)
+
+    def generate_many(self, prompts: Iterable[Prompt], parallel: int = 16, **options: Any) -> list[dict[str, Any]]:
+        """For each prompt, the `meta` that `stream(prompt, **options)` would give."""
+        require(not isinstance(prompts, str), "generate_many takes a list of prompts; for one, use generate or stream")
+        sample = options.pop("sample", 0)
+        orders = (Order(prompt, sample, options) for prompt in prompts)
+        return [completion.finish() for completion in self.stream_many(orders, parallel)]
+
+    def request(
         self,
-        prompt: str | list[dict[str, str]] | list[int],
+        prompt: Prompt,
         sample: int = 0,
         trace: bool = False,
-        logprobs: bool = False,
+        logprobs: bool | int = False,
         template_options: Mapping[str, object] | None = None,
-        prefix: PrefixCache | None = None,
+        prefix: PrefixCache | PrefixPool | None = None,
         rng: Randomness | None = None,
+        top_logprobs: int = 0,
+        echo: bool = False,
+        continue_final_message: bool = False,
         **options: Any,
-    ) -> Completion:
-        """Complete a text, chat messages or token ids. `options`: see `SampleConfig` and `SpecConfig`.
+    ) -> Request:
+        """`options` are the fields of `SampleConfig` and `SpecConfig`. docs/chat.md explains the scoring arguments.
 
         `rng` takes the place of the randomness that `seed` and `sample` would give.
         """
@@ -151,38 +172,61 @@ class BaseGenerator(ABC):
         spec = SpecConfig(**spec_options)
         cfg = SampleConfig(**options)
         speculative = spec.spec or trace
+        if continue_final_message:
+            template_options = {**(template_options or {}), "continue_final_message": True}
 
         ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens, template_options)
         capacity = min(self.context, len(ids) + cfg.max_new_tokens)
         history = History(ids, capacity, cfg, self.tokenizer)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.target_engine.name)
-        completion.wants_logprobs = logprobs
+        n_top = top_logprobs or (0 if isinstance(logprobs, bool | None) else logprobs)
+        if logprobs or n_top or echo:
+            completion.scores = Scores(n_top, history.vocab_size)
+        if echo:
+            completion.prompt_scores = Scores(n_top, history.vocab_size)
+            completion.prompt_scores.skip()
 
-        if prefix:  # a chat's caches grow by doubling, so that they are seldom copied
-            capacity = min(self.context, 1 << (capacity - 1).bit_length())
-        drafter = as_drafter(self.drafter(spec.draft, capacity)) if speculative else None
+        if prefix:
+            capacity = room_to_grow(capacity, self.context)
+        drafting = self.drafting(spec, capacity, greedy=not cfg.temperature) if speculative else None
         self.target_engine.prepare(capacity, speculative or bool(prefix))  # a short turn is a step of a few tokens too
-        engine = prefix.resumed(history, drafter, capacity) if prefix else self.target_engine
-        recorder = Recorder(engine, completion.read, whole_rows=logprobs)
+        cache = self.resumed(prefix, completion, history, drafting, capacity, spec) if prefix else None
+        recorder = Recorder(cache or self.target_engine, completion.read, whole_rows=bool(completion.scores))
 
-        lesson = self.lesson()
-        if drafter is None:
-            tokens = lesson.plain_tokens(recorder, history, rng or SharedNoise(cfg.seed, sample))
-        else:
-            verify = spec.verify or "rejection"
-            rule = guarded(self.rule(verify), history.vocab_size)
-            if verify == "topp" and sample == 0:
-                note("warning: --verify topp is lossy; its output does not follow the model's distribution")
-            # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
-            rng = rng or (SharedNoise if verify == "match" else Randomness)(cfg.seed, sample)
-            pace = choose_pace(spec.draft_length, self.target_engine, drafter, greedy=not cfg.temperature)
-            if trace:
-                rng = recorder.noting_flips(rng)
-                completion.readers.append(Trace(self.tokenizer, verify))
-            tokens = lesson.speculative_tokens(recorder, history, rng, drafter, rule, pace, [recorder.watch])
-        completion.tokens = recorder.following(prefix.following(tokens) if prefix else tokens)
-        return completion
+        # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
+        shares_noise = not speculative or spec.verify == "match"
+        rng = rng or (SharedNoise if shares_noise else Randomness)(cfg.seed, sample)
+        if spec.verify == "topp" and sample == 0:
+            note("warning: --verify topp is lossy; its output does not follow the model's distribution")
+        if trace:
+            rng = recorder.noting_flips(rng)
+            completion.readers.append(Trace(self.tokenizer, spec.verify or "rejection"))
+        return Request(self.lesson(), completion, history, rng, drafting, recorder, cache)
+
+    def drafting(self, spec: SpecConfig, capacity: int, greedy: bool) -> Drafting:
+        drafter = as_drafter(self.drafter(spec.draft, capacity))
+        rule = guarded(self.rule(spec.verify), self.tokenizer.vocab_size)
+        return Drafting(drafter, rule, choose_pace(spec.draft_length, self.target_engine, drafter, greedy))
+
+    def resumed(
+        self,
+        prefix: PrefixCache | PrefixPool,
+        completion: Completion,
+        history: History,
+        drafting: Drafting | None,
+        capacity: int,
+        spec: SpecConfig,
+    ) -> PrefixCache:
+        """The caches to start from. A prompt that is to be scored must be read whole."""
+        kind = (spec.draft or self.default_drafter) if drafting else None
+        reusable = [] if completion.prompt_scores else history.tokens
+        cache = prefix.take(reusable, kind) if isinstance(prefix, PrefixPool) else prefix
+        cache.resumed(history, drafting.drafter if drafting else None, capacity, afresh=not reusable)
+        if isinstance(prefix, PrefixPool):
+            prefix.keep(cache, completion, kind)
+        completion.labels["cached_tokens"] = cache.reused
+        return cache
 
     def chat(
         self, system: str | None = None, template_options: Mapping[str, object] | None = None, **options: Any

@@ -1,4 +1,4 @@
-"""usage: flashmini generate|train|check|distill|evaluate|export [--help] [flags]"""
+"""usage: flashmini generate|train|check|distill|evaluate|export|serve [--help] [flags]"""
 
 import importlib
 import sys

@@ -6,9 +6,20 @@ Bare names read well, but in site-packages they would collide with other people'
 import ast
 import re
 
-SCRIPTS = ["generate", "train", "check", "distill", "evaluate", "export"]
+SCRIPTS = ["generate", "train", "check", "distill", "evaluate", "export", "serve"]
 MODULES = ["config", "model", *SCRIPTS]
-FOLDERS = ["checking", "dataio", "decoding", "engines", "evaluation", "generation", "support", "training", "zoo"]
+FOLDERS = [
+    "checking",
+    "dataio",
+    "decoding",
+    "engines",
+    "evaluation",
+    "generation",
+    "serving",
+    "support",
+    "training",
+    "zoo",
+]
 NAMES = "|".join(MODULES + FOLDERS)
 
 

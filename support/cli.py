@@ -18,7 +18,7 @@ from support.console import as_installed
 from support.settings import Settings, UserError, flag, is_out_of_memory, printable
 
 S = TypeVar("S", bound=Settings)
-SCRIPTS = ("generate", "train", "check", "distill", "evaluate", "export")
+SCRIPTS = ("generate", "train", "check", "distill", "evaluate", "export", "serve")
 
 
 class Parser(argparse.ArgumentParser):

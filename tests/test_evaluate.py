@@ -87,7 +87,7 @@ def test_an_interruption_keeps_finished_samples(run, monkeypatch):
     honest, asked = evaluate.answer, []
 
     def answer(*arguments):
-        asked.append(arguments[4])
+        asked.extend(arguments[3])
         if asked == [0, 1, 2]:
             raise KeyboardInterrupt
         return honest(*arguments)

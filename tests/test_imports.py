@@ -9,10 +9,10 @@ from install.imports import FOLDERS, MODULES
 
 # Each may import only from the rows below it, or from its own folder.
 LAYERS = [
-    {"check", "distill", "evaluate", "export"},
+    {"check", "distill", "evaluate", "export", "serve"},
     {"train"},
     {"generate"},
-    {"checking"},
+    {"checking", "serving"},
     {"evaluation", "generation"},
     {"training", "engines"},
     {"decoding"},

@@ -12,7 +12,7 @@ from helpers import ROOT, copy_of_the_source
 
 from install.imports import prefixed
 
-EXTRAS = ["numba", "huggingface_hub", "safetensors", "matplotlib", "gguf", "pyarrow", "transformers"]
+EXTRAS = ["numba", "huggingface_hub", "safetensors", "matplotlib", "gguf", "pyarrow", "transformers", "fastapi"]
 
 
 def python(*arguments, check=True):
@@ -52,7 +52,12 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
     assert checked.returncode == 1 and checked.stdout.count("PASS") == 9 and "INCONCLUSIVE whole" in checked.stdout
     usage = flashmini("distill --help").stdout
     assert "--unroll" in usage and "flashmini generate --ckpt" in usage and "python " not in usage
-    for command, extra in [("export", "hub"), ("export --format gguf", "gguf"), ("generate --ckpt a/b", "hub")]:
+    for command, extra in [
+        ("export", "hub"),
+        ("export --format gguf", "gguf"),
+        ("generate --ckpt a/b", "hub"),
+        ("serve", "serve"),
+    ]:
         assert f".[{extra}]" in flashmini(command, check=False).stderr
     code = "from flashmini import Generator; print(Generator.load().stream('a', max_new_tokens=1).finish()['tokens'])"
     assert python("-c", code).stdout == "1\n"

@@ -103,7 +103,7 @@ def test_an_interrupted_evaluation_carries_on_and_its_results_keep_their_keys(ca
     shutil.copy(next(LATER_FILES.glob("unfinished-*")), "results")
     evaluate.main(LATER["evaluation"].split())
     assert "carrying on from the 1 samples" in capsys.readouterr().err
-    result = json.loads(next(Path("results").glob("*.json")).read_text())
+    result = json.loads(next(Path("results").glob("*-1.json")).read_text())
     for part, keys in zip((result, result["settings"], result["stories"]), LATER["result keys"].values(), strict=True):
         assert set(part) >= set(keys)
 
