@@ -149,7 +149,7 @@ class PromptConfig(Settings):
     prompt: str | list[str] | None = option(
         None, "text to continue; repeatable (default: the checkpoint's example)", text=True, repeatable=True
     )
-    prompt_file: str | None = option(None, "read the prompt from this file; - is standard input")
+    prompt_file: str | None = option(None, "a file to use as the prompt, or after --prompt; - is standard input")
     chat: bool = option(False, "send the prompt as a user's message; on a terminal with no prompt, open a chat")
     num_samples: int = option(1, "completions to generate", min=1)
     json: bool = option(False, "print one JSON line for each sample, in place of the text")
@@ -168,7 +168,6 @@ class PromptConfig(Settings):
             object.__setattr__(self, "prompt", self.prompt[0])
         object.__setattr__(self, "chat", bool(self.chat or self.system is not None or self.template_option))
         require(self.json or not self.logprobs, "--logprobs adds a key to the JSON output; add --json")
-        require(self.prompt is None or self.prompt_file is None, "give --prompt or --prompt-file, not both")
         alone = self.compare or self.trace
         require(self.parallel == 1 or not alone, "--compare and --trace show one request alone; leave out --parallel")
         require(not (self.compare and self.trace), "give --compare or --trace, not both")
@@ -317,6 +316,7 @@ class DistillConfig(RunConfig):
     unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
     own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
     prompts: str | None = option(None, "a file of prompts, as for evaluate.py, for it to answer as it writes")
+    template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
 
 
 @dataclass(frozen=True)

@@ -41,15 +41,17 @@ from config import (
 from dataio.conversations import unmasked
 from dataio.drafter_file import fingerprint, new_network, split_name, unpack
 from dataio.loading import default_model, open_model, read_drafter
+from dataio.prompts import parse_template_options
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import Corpus, thinned, valid_batches
 from decoding.completion import Completion
 from decoding.randomness import Randomness
 from engines import Job
-from evaluation.prompt_sets import load_questions
+from evaluation.prompt_sets import load_questions, request_for
 from generate import Generator
 from generation.batch import Order
 from model import DeepSeekFlashMini
+from support.console import note
 from train import fit
 from training.block_run import BlockLoss
 from training.draft_loss import TEMPERATURE, draft_loss
@@ -59,6 +61,7 @@ from training.report import Report, acceptance_report
 from training.start import Start, require_same, sole_run
 from zoo.llama import LanguageModel
 
+Prompt = str | list[str]  # alone, or after its system message
 PARALLEL = 16  # answers that the model writes at once, on an engine that gains by it
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
 
@@ -128,7 +131,13 @@ class DraftLoss(nn.Module):
 
 
 def write_own_text(
-    generator: Generator, n_tokens: int, seed: int, path: Path, prompts: Sequence[str] = ("",), limit: int | None = None
+    generator: Generator,
+    n_tokens: int,
+    seed: int,
+    path: Path,
+    prompts: Sequence[Prompt] = ("",),
+    limit: int | None = None,
+    template_options: dict[str, object] | None = None,
 ) -> None:
     """The text that a drafter meets in use is the model's own."""
     tokenizer = generator.tokenizer
@@ -137,8 +146,9 @@ def write_own_text(
 
     def order(sample: int) -> Order:
         prompt = prompts[sample % len(prompts)]
-        request = [{"role": "user", "content": prompt}] if tokenizer.chat_template else prompt
-        return Order(request, sample, {"seed": seed, "max_new_tokens": length})
+        system, text = ("", prompt) if isinstance(prompt, str) else prompt
+        request = request_for("", (text,), [], bool(tokenizer.chat_template), system)
+        return Order(request, sample, {"seed": seed, "max_new_tokens": length, "template_options": template_options})
 
     def write(sample: int, lacking: int) -> Texts:
         nonlocal answers
@@ -159,23 +169,33 @@ def load_text(
 ) -> Corpus:
     """--data, or else a file of the model's writing, named after all that it depends on so that it is written once."""
     start.require_memory(4 * cfg.batch_size * window * model.cfg.vocab_size)  # the target's probabilities alone
+    options = start.task.get("template_options", {})
+    require(
+        tokenizer.chat_template or not options, "--template-option needs a model with a chat template; leave it out"
+    )
+    prompts: Sequence[Prompt]
     if not start.source.data:
         prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(TOPICS)
         if file := start.task["prompts"]:
             require(Path(file).expanduser().is_file(), f"--prompts {file} is not a file")
-            prompts = [question.turns[0] for question in load_questions(file, Path())]
+            questions = load_questions(file, Path())
+            prompts = [[each.system, each.turns[0]] if each.system else each.turns[0] for each in questions]
+            if count := sum(len(each.turns) > 1 for each in questions):
+                note(f"{count:,} prompt(s) have several turns, and the model answers only the first")
         start.settle(own_prompts=prompts)  # so that a resumed run can write a lost or damaged file again
     if "own_prompts" in start.task and "data" not in start.flags.values:
         prompts, n_tokens = start.task["own_prompts"], start.task["own_tokens"]
-        key = hashlib.sha256(repr((fingerprint(model), prompts, n_tokens, cfg.seed, window)).encode()).hexdigest()
+        identity = (fingerprint(model), prompts, n_tokens, cfg.seed, window, *options.items())
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()
         path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
         with start.dist.main_first():
             if start.dist.is_main and not (path.exists() and sum(token_counts(path)) >= n_tokens):
                 engine, job = None if any(prompts) else "torch", Job(requests=n_tokens, tokens=1)
                 generator = Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
-                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window)
+                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options)
         start.source = replace(start.source, data=(str(path),))
-    data = start.load_text(window, tokenizer)
+        options = {}  # that text is laid out already
+    data = start.load_text(window, tokenizer, template_options=options)
     require(len(data.valid) > reach, "the validation text is too short; give --valid more text")
     return data
 
@@ -257,6 +277,7 @@ def main(argv: list[str] | None = None) -> None:
     with sole_run(options):
         start = Start(flags, options, "distill.py")
         start.settle(drafter=kind, own_tokens=options.own_tokens, prompts=options.prompts, init=options.init)
+        start.settle(template_option=list(options.template_option), template_options=parse_template_options(options))
         check_flags(flags, start.task["drafter"])
         (fit_head if start.task["drafter"] == "mtp" else fit_block_drafter)(start, options)
 

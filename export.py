@@ -45,6 +45,7 @@ def write_hf(
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": END_OF_TEXT,
             "eos_token": END_OF_TEXT,
+            "pad_token": END_OF_TEXT,
             "split_special_tokens": not tokenizer.chat_template,  # a template spells out its special tokens
             "chat_template": tokenizer.chat_template,
             "model_max_length": cfg.max_seq_len,
@@ -94,6 +95,7 @@ def write_gguf(
     splits_as_gpt2 = description["pre_tokenizer"].get("use_regex") and description["normalizer"] in (None, unescaping)
     require(splits_as_gpt2, "--format gguf needs a tokenizer that train.py made; use --format hf")
     tokens = [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in range(cfg.vocab_size)]
+    merges = [" ".join(pair) for pair in description["model"]["merges"]]
     settings = {
         "name": "DeepSeek-Flash-Mini",
         "description": f"Trained on {about['trained_on']}",
@@ -129,7 +131,7 @@ def write_gguf(
         "token_types": [
             gguf.TokenType.CONTROL if i in tokenizer.added else gguf.TokenType.NORMAL for i in range(len(tokens))
         ],
-        "token_merges": [" ".join(pair) for pair in description["model"]["merges"]],
+        "token_merges": merges or [f"{END_OF_TEXT} {END_OF_TEXT}"],  # llama.cpp needs one, and this never applies
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,
         "add_bos_token": True,

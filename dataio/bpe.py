@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -68,12 +69,21 @@ class Tokenizer:
         """The prompt for the assistant's next turn. The options, such as `enable_thinking`, go to the template."""
         if not self.chat_template:
             raise UserError("--chat needs a model with a chat template; this one only continues text")
-        return self.encode_rendered(render(self.chat_template, messages, self.named, **template_options))
+        text = render(self.chat_template, self.escaped(messages), self.named, **self.escaped(template_options))
+        return self.encode_rendered(text)
 
     def encode_rendered(self, text: str) -> list[int]:
         """A template's output, in which a special token's name means that token."""
         first, *turns = (part.replace(ESCAPED_END, END_OF_TEXT) for part in text.split(END_OF_TEXT))
         return self.encode(first) + [token for turn in turns for token in self.encode(turn, bos=True)]
+
+    def escaped(self, value: Any) -> Any:
+        """Messages or template options, made ready for the template. Ours does the escaping by itself."""
+        return value
+
+    def encode_parts(self, parts: list[str]) -> list[list[int]]:
+        """The tokens of each part of a template's output. An answer's are then those that follow its very prompt."""
+        return [self.encode_rendered(part) for part in parts]
 
     def spelling(self, token: int) -> bytes:
         """The bytes that a token stands for, which may be part of a character."""
@@ -82,8 +92,8 @@ class Tokenizer:
             return b""
         if token in self.added:
             return piece.encode()
-        if self.byte_level:
-            return bytes(BYTE_OF[char] for char in piece)
+        if self.byte_level:  # a token with a character that spells no byte stands for itself, as the library reads it
+            return bytes(BYTE_OF[char] for char in piece) if BYTE_OF.keys() >= set(piece) else piece.encode()
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):  # SentencePiece's spelling of a lone byte
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()

@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from functools import cache
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, meta, nodes
 from jinja2.ext import Extension
@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from config import UserError, require
 
-Messages = list[dict[str, str]]  # each with a "role" and a "content"
+Messages = list[dict[str, Any]]  # each with a "role" and a "content"
 
 # Our models end each turn with their end-of-text token, so a fine-tune needs no new token and stops by itself.
 # A message that spells that token gets a zero-width space inside it, which the tokenizer takes out again

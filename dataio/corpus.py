@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +12,9 @@ from dataio.chat_template import Messages
 from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of
 from dataio.files import find_files as find_files
 from dataio.files import open_text as open_text
-from dataio.records import FORMATS, JSON_LINES, parse_json, read_records
+from dataio.layouts import RecordReader
+from dataio.records import FORMATS, JSON_LINES, read_records
+from dataio.tables import Damaged
 from support.console import note
 
 PIECE = 2048  # characters; this also bounds the longest "word" that BPE must merge
@@ -22,44 +23,16 @@ MAX_CONVERSATION = 1_000_000  # characters
 LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 BINARY = (".parquet", ".zst", ".zstd", ".bz2", ".xz")
-FIELDS = ("messages", "conversations", "instruction", "input", "output", "system")
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 
 Document = Iterator[str] | Messages
-
-
-def as_text(value: object) -> str:
-    """A spreadsheet's 42 and JSON's 42 are the same text. What is neither text nor a number gives none."""
-    text = str(value) if isinstance(value, str | int | float) else ""
-    # JSON can spell half of a surrogate pair, which is no character.
-    return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def messages_in(record: dict[str, object], where: str) -> Messages | None:
-    """None if the record is no conversation. It has no messages if one of them lacks a known role or its text."""
-    turns = record.get("messages") or record.get("conversations")
-    if isinstance(turns, str):  # in a table's cell
-        turns = parse_json(turns, where)
-    if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
-        pairs = [(turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")) for turn in turns]
-    elif "instruction" in record and "output" in record:
-        question = "\n\n".join(as_text(record.get(part)).strip() for part in ("instruction", "input"))
-        pairs = [("user", question), ("assistant", record["output"])]
-    else:
-        return [] if record.keys() & {"messages", "conversations"} else None
-    messages = [
-        {"role": ROLES.get(str(role).lower(), ""), "content": as_text(content).lstrip("\n").rstrip()}
-        for role, content in [("system", record.get("system")), *pairs]
-    ]
-    messages = [message for message in messages if message["content"] or message["role"] != "system"]
-    return messages if all(all(message.values()) for message in messages) else []
 
 
 class Reader:
     """Reads some files' documents as often as needed, and counts the records that it skips on the way."""
 
     def __init__(self, files: list[Path], cfg: DataConfig) -> None:
-        self.cfg, self.skipped = cfg, Counter[str]()
+        self.cfg = cfg
+        self.records = RecordReader(cfg.text_field)
         # One --encoding serves every file, so it is no remedy where some are UTF-8.
         mixed = len(files) > 1 and not cfg.encoding and any(map(begins_as_utf8, files))
         self.remedy = "convert that file to UTF-8, like the others" if mixed else NAME_THE_ENCODING
@@ -70,11 +43,11 @@ class Reader:
         named = {os.path.abspath(os.path.expanduser(path)) for path in cfg.data + cfg.valid}
         doubtful = [file for file in sorted(self.data_sets) if format_of(file) in (".json", ".csv", ".tsv")]
         doubtful = [file for file in doubtful if os.path.abspath(file) not in named and file.stat().st_size < 10**7]
-        plain = [file for file in doubtful if not self.has_records(file)]
+        plain = {file for file in doubtful if not self.has_records(file)}
         company = [file for file in files if not file.name.upper().startswith(("README", "LICEN"))]
         if plain and len(plain) < len(company if cfg.text_field == DataConfig.text_field else self.data_sets):
-            self.data_sets -= set(plain)
-            note(f'read {len(plain)} file(s) with no field "{cfg.text_field}" as plain text, such as {plain[0]}')
+            self.data_sets -= plain
+            note(f'read {len(plain)} file(s) with no field "{cfg.text_field}" as plain text, such as {min(plain)}')
 
         # Such a folder may also hold binary tables of other things. They cannot be read as text, so they are left out.
         if cfg.text_field == DataConfig.text_field:
@@ -82,29 +55,30 @@ class Reader:
         else:  # a field that no data set has is a mistake
             has_text = any(map(self.has_records, sorted(self.data_sets)))
         tables = [file for file in sorted(self.data_sets) if has_text and file.suffix.lower() in BINARY]
-        self.left_out = [file for file in tables if os.path.abspath(file) not in named and not self.has_records(file)]
+        self.left_out = {file for file in tables if os.path.abspath(file) not in named and not self.has_records(file)}
         if self.left_out:
-            note(f"skipped {len(self.left_out)} data set(s); to see why, name one in --data: {self.left_out[0]}")
+            note(f"skipped {len(self.left_out)} data set(s); to see why, name one in --data: {min(self.left_out)}")
+        self.records = RecordReader(cfg.text_field)  # those trials are not to be counted
 
     def has_records(self, path: Path) -> bool:
         try:
             return next(self.contents(path), None) is not None
+        except Damaged:  # reading it will say so
+            return True
         except UserError:
             return False
 
     def contents(self, path: Path) -> Iterator[str | Messages]:
         """Each record's text or, if it has none, its conversation."""
         field = self.cfg.text_field
-        may_chat = field in ("text", "messages", "conversations")
-        for where, record in read_records(path, (field, *FIELDS * may_chat), self.cfg.encoding, self.remedy):
+        for where, record in read_records(path, self.records.columns, self.cfg.encoding, self.remedy):
             fields = record if isinstance(record, dict) else {}
-            text = "" if may_chat and field != "text" and not self.cfg.raw else as_text(fields.get(field))
-            messages = messages_in(fields, where) if may_chat and not text else None
-            if messages is None and (field not in fields or isinstance(fields[field], list | dict)):
+            content = self.records.read(fields, where, self.cfg.raw)
+            if content is None:
                 raw = "" if format_of(path) in (*JSON_LINES, ".parquet") else ", or add --raw to read it as plain text"
                 found = f'no text in a field "{field}" (its fields: {", ".join(fields)[:200] or "none"})'
                 raise UserError(f"{where} has {found}; name one with --text-field{raw}")
-            yield text if messages is None else messages
+            yield content
 
     def documents(self, path: Path) -> Iterator[Document]:
         if path in self.left_out:
@@ -115,12 +89,13 @@ class Reader:
             return
         for content in self.contents(path):
             if isinstance(content, str):
-                self.skipped["empty record(s)"] += not content or content.isspace()
+                self.records.skipped["empty record(s)"] += not content or content.isspace()
                 yield from split_documents(content[start : start + PIECE] for start in range(0, len(content), PIECE))
-            elif not {"user", "assistant"} <= {message["role"] for message in content}:
-                self.skipped["conversation(s) with no answer, an empty message or an unknown role"] += 1
-            else:
-                fits = sum(len(message["content"]) for message in content) <= MAX_CONVERSATION
+            elif content:
+                fits = (
+                    sum(len(message["content"]) + len(message.get("reasoning_content", "")) for message in content)
+                    <= MAX_CONVERSATION
+                )
                 require(fits, f"{path} has a conversation of over {MAX_CONVERSATION:,} characters; split it")
                 yield content
 

@@ -116,6 +116,8 @@ def load_drafter(name: str, target: LanguageModel) -> checkpoint.Checkpoint:
     require(is_drafter(name), f"{name} is a model and not a block drafter; give it to --ckpt")
     repository = Repository(name)
     layout = repository.json("config.json")
+    own_mask = repository.find("mask_embedding.pt", required=False)
+    require(not own_mask, f"{name} has a mask_embedding.pt; only a mask from the target's embedding is supported")
     with reading_json("config.json", name):
         shape, taps, block_size = published_dflash.read_layout(layout, target)
         shapes = published_dflash.weight_shapes(shape, len(taps))
@@ -135,7 +137,7 @@ def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer,
     with reading_json("config.json", name):
         if kind == "deepseek_v3":
             cfg = deepseek_hf.config_from_hf(hf)
-            shapes = {key: tuple(w.shape) for key, w in deepseek_hf.to_hf(deepseek_hf.blank_weights(cfg), cfg).items()}
+            shapes = deepseek_hf.shapes(cfg)
         else:
             cfg = LlamaConfig.from_hf(hf)
             shapes = cfg.shapes()
@@ -148,6 +150,10 @@ def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer,
     )
 
     tokenizer, (weights, readers) = load_tokenizer(repository), load_weights(repository, resident)
+    if isinstance(cfg, ModelConfig) and cfg.n_mtp and not any(f".layers.{cfg.n_layers}." in key for key in weights):
+        note(f"{name} has no MTP weights, as transformers does not save them, so it is loaded without that head")
+        cfg = replace(cfg, n_mtp=0)
+        shapes = deepseek_hf.shapes(cfg)
     if HEAD in weights and HEAD not in shapes:  # a tied table may be stored under either name, or under both
         if EMBEDDING not in weights:
             weights[EMBEDDING], readers[EMBEDDING] = weights.pop(HEAD), readers[HEAD]

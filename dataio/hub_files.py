@@ -46,7 +46,9 @@ def the_hub(name: str) -> Iterator[ModuleType]:
     try:
         yield hub
     except errors.GatedRepoError:
-        raise UserError(f"{name} is gated; accept its terms on huggingface.co, then run: hf auth login") from None
+        raise UserError(
+            f"{name} is gated; accept its terms on huggingface.co, and set HF_TOKEN to an access token"
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{name} is neither a path here nor a public model on Hugging Face; check the name") from None
     except Exception as error:  # the HTTP client has exceptions of its own

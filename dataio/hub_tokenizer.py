@@ -2,15 +2,16 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
 
 from config import require
 from dataio.bpe import Tokenizer, parse_tokenizer
-from dataio.chat_template import Messages
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 MARK = "\ud801"  # half of a surrogate pair, which no text that has been read holds
@@ -63,10 +64,6 @@ class HubTokenizer(Tokenizer):
         """`bos` adds what the model was trained to find at the start, which for some is nothing."""
         return self.inner.encode(text, add_special_tokens=bos).ids
 
-    def encode_chat(self, messages: Messages, **template_options: object) -> list[int]:
-        """Only the template can write a special token. In a message, its spelling is ordinary text."""
-        return super().encode_chat(self.escaped(messages), **self.escaped(template_options))
-
     @cached_property
     def special(self) -> re.Pattern[str]:
         """Matches the spelling of any special token, the longest first."""
@@ -74,7 +71,7 @@ class HubTokenizer(Tokenizer):
         return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     def escaped(self, value: Any) -> Any:
-        """With each such spelling, in any string within it, written in hexadecimal between two marks."""
+        """Only the template may write a special token. So each spelling of one, in any string here, is put in hex."""
         if isinstance(value, str):
             return self.special.sub(lambda found: MARK + found[0].encode().hex() + MARK, value)
         if isinstance(value, Mapping):
@@ -89,6 +86,18 @@ class HubTokenizer(Tokenizer):
         literal = tokenizers.Tokenizer.from_str(self.inner.to_str())
         literal.encode_special_tokens = True
         return literal
+
+    def encode_parts(self, parts: list[str]) -> list[list[int]]:
+        """They are encoded as one text, as transformers does. A token that spans two parts goes to the later."""
+        text = "".join(parts)
+        if MARK in text:
+            return super().encode_parts(parts)
+        encoding = self.inner.encode(text, add_special_tokens=False)
+        ends = list(accumulate(map(len, parts)))
+        tokens: list[list[int]] = [[] for _ in parts]
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            tokens[min(bisect_left(ends, max(end, start + 1)), len(parts) - 1)].append(token)
+        return tokens
 
     def encode_rendered(self, text: str) -> list[int]:
         if MARK not in text:

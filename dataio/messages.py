@@ -1,26 +1,39 @@
-"""Chat messages, from the forms that people write them in to the one that chat templates take."""
+"""A chat message, from the forms that people write it in to the one that templates take.
+
+A record's messages, a request's to the server and those given in Python all go through `plain`.
+"""
 
 from typing import Any
 
-from config import require
+from config import UserError
 
-ROLES = {"developer": "system"}
+ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
 
 
-def text_of(content: Any) -> Any:
-    """Content may be a list of parts, as in OpenAI's API. Their texts are joined as they are."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        is_text = isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        require(is_text, 'a message has a part that is not text; give only {"type": "text", "text": ...}')
-    return "".join(part["text"] for part in content)
+class NotText(UserError):
+    pass
 
 
 def plain(message: dict[str, Any]) -> dict[str, Any]:
+    """A message as chat templates take it: a `role` by its usual name, and `content` that is no list of parts."""
     message = dict(message)
+    for usual, other in (("role", "from"), ("content", "value")):
+        if message.get(usual) is None and other in message:
+            message[usual] = message.pop(other)
     if isinstance(message.get("role"), str):
         message["role"] = ROLES.get(message["role"], message["role"])
-    if "content" in message:
-        message["content"] = text_of(message["content"])
+    if is_list_of(message.get("content"), "type"):
+        parts = message["content"]
+        if not all(part["type"] == "text" and isinstance(part.get("text"), str) for part in parts):
+            raise NotText('a message has a part that is not text; give only {"type": "text", "text": ...}')
+        message["content"] = "".join(part["text"] for part in parts)
     return message
+
+
+def is_list_of(value: object, *keys: str) -> bool:
+    """Whether it is a list of dictionaries that each have one of these keys."""
+    return isinstance(value, list) and all(isinstance(each, dict) and each.keys() & set(keys) for each in value)
+
+
+def is_learned(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0

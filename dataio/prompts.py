@@ -7,12 +7,13 @@ import os
 import reprlib
 import stat
 import sys
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from config import EvalConfig, PromptConfig, UserError, require
+from config import DistillConfig, EvalConfig, PromptConfig, UserError, require
 from dataio.bpe import Tokenizer
 from dataio.chat_template import END_OF_MESSAGE, Messages, options_read, render
 from dataio.files import encoding_of, open_text
@@ -21,6 +22,7 @@ from support.console import note
 
 MAX_PROMPT = 2_000_000  # characters
 MAX_TOKENISED = 2_000_000  # bytes of one text or message
+MOST_PER_TOKEN = 32  # characters; few tokens are longer
 RESERVED = ("self", "source", "messages", "special_tokens")  # the arguments that a template is rendered with
 
 
@@ -32,9 +34,16 @@ class ChatPrompt(list[int]):
 
 
 def given_prompts(ask: PromptConfig) -> list[str]:
-    if ask.prompt_file:
-        return [read_prompt(ask.prompt_file)]
-    return [ask.prompt] if isinstance(ask.prompt, str) else list(ask.prompt or ())
+    prompts = [ask.prompt] if isinstance(ask.prompt, str) else list(ask.prompt or ())
+    if not ask.prompt_file:
+        return prompts
+    text = read_prompt(ask.prompt_file)
+    return [joined(prompt, text) for prompt in prompts] or [text]
+
+
+def joined(*texts: str) -> str:
+    """A message and the files that go with it."""
+    return "\n\n".join(filter(None, texts))
 
 
 def opens_chat(ask: PromptConfig) -> bool:
@@ -70,7 +79,7 @@ def read_prompt(path: str) -> str:
     return text.removesuffix("\n")  # the one that editors add
 
 
-def parse_template_options(ask: PromptConfig | EvalConfig) -> dict[str, object]:
+def parse_template_options(ask: PromptConfig | EvalConfig | DistillConfig) -> dict[str, object]:
     """A value is JSON if it can be, and otherwise text. Python's False is meant as false, not as a true string."""
     options = {}
     for name, equals, value in (pair.partition("=") for pair in ask.template_option):
@@ -149,6 +158,37 @@ def current_turn(prompt: list[int], tokenizer: Tokenizer) -> bytes:
     return b"".join(map(tokenizer.spelling, prompt[start:]))
 
 
+def without_oldest_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Messages:
+    """With as few whole turns dropped as will make it fit. What precedes the first turn stays, and so does the last."""
+    starts = [i for i, message in enumerate(messages) if message.get("role") == "user"] or [0]
+
+    def from_turn(start: int) -> Messages:
+        return messages[: starts[0]] + messages[start:]
+
+    return from_turn(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(from_turn(start)))])
+
+
+def shortened_chat(prompt: ChatPrompt, tokenizer: Tokenizer, keep: int, context: int) -> list[int]:
+    """Old turns go first, and then the beginning of the last user's message. The template's own text always stays."""
+
+    def encoded(messages: Messages) -> list[int]:
+        return tokenise_prompt(messages, tokenizer, prompt.options)
+
+    messages = without_oldest_turns(prompt.messages, lambda kept: len(encoded(kept)) <= keep)
+    last = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=len(messages) - 1)
+    text = str(messages[last].get("content"))[-MOST_PER_TOKEN * context :]
+
+    def cut_at(start: int) -> list[int]:
+        return encoded([*messages[:last], messages[last] | {"content": text[start:]}, *messages[last + 1 :]])
+
+    bare = len(cut_at(len(text)))
+    require(
+        bare + 1 < context, f"the system message and the chat template fill the context of {context:,}; shorten them"
+    )
+    keep = max(keep, (bare + context) // 2)  # a long system message still leaves the user half of what is free
+    return cut_at(bisect_left(range(len(text)), True, key=lambda start: len(cut_at(start)) <= keep))
+
+
 def encode_prompt(
     prompt: str | list[Any],
     tokenizer: Tokenizer,
@@ -161,6 +201,11 @@ def encode_prompt(
     if len(ids) + min(1, max_new_tokens) <= context:
         return ids
     keep = context - max(1, min(max_new_tokens, context // 2))
+    if isinstance(ids, ChatPrompt):
+        shorter = shortened_chat(ids, tokenizer, keep, context)
+        sizes = f"the prompt has {len(ids):,} tokens and the context holds {context:,}"
+        note(f"warning: {sizes}; keeping {len(shorter):,}, with the system message and the end of the conversation")
+        return shorter
     note(f"warning: the prompt has {len(ids):,} tokens and the context holds {context:,}; keeping its last {keep:,}")
     if ids[0] == tokenizer.bos_id != tokenizer.eos_id:  # a model that always saw its start token is lost without it
         ids[-keep] = ids[0]

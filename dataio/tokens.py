@@ -5,10 +5,10 @@ import json
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import chain, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +19,10 @@ from config import DataConfig, require
 from dataio import corpus, synthetic
 from dataio.bpe import Tokenizer, train_tokenizer
 from dataio.chat_template import CHAT_TEMPLATE, Messages
-from dataio.conversations import masked_tokens, packed_window, segment_edges
-from dataio.files import find_files
+from dataio.conversations import has_targets, masked_tokens, packed_window, segment_edges
+from dataio.files import find_files, format_of
+from dataio.messages import is_learned
+from dataio.records import FORMATS
 from dataio.saving import replacing, writing
 from support.console import note, printable, progress_bar
 
@@ -30,7 +32,8 @@ STRETCH = 100_000  # smaller files are pooled to this many characters before the
 # The tokenizer learns from a sample, as more takes memory and hardly changes the merges. Text without
 # spaces, such as Chinese, takes by far the most, and is known by its bytes beyond one a character.
 SAMPLE_CHARACTERS, SAMPLE_EXTRA_BYTES = 12_000_000, 6_000_000
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+SHOWN = 120  # tokens of the first example
 
 Piece = str | Messages | None
 
@@ -45,6 +48,7 @@ class Corpus:
     description: str
     fingerprint: str  # of the text, to notice when it changes
     starts: tuple[np.ndarray, ...] = ()  # with conversations: where the documents of `train` and `valid` start
+    has_records: bool = False  # whether any of its files is a data set
     window: int = 0  # the tokens that the model reads at once
 
     @property
@@ -59,14 +63,43 @@ class Corpus:
         )
         require(self.valid_bytes, "the validation text is empty; give --valid some text, or leave it out")
         self.window = window
+        if self.starts:
+            firsts = np.isin(self.edges[0][:-1], self.starts[0])
+            if count := (firsts & ~has_targets(self.train, self.edges[0])).sum():
+                note(
+                    f"warning: {count:,} conversation(s) have a question longer than the window of {window} tokens, so "
+                    "their answers are learned without its beginning; raise --max-seq-len"
+                )
+
+    def first_example(self) -> str:
+        """As the model will see it, with the learned parts in ⟦brackets⟧. A long one loses its middle."""
+        end = self.starts[0][1] if self.starts else SHOWN - 1
+        tokens = np.array(self.train[: end + 1], np.int64)
+        tokens[0] = ~max(tokens[0], ~tokens[0])  # nothing predicts the first
+        parts = [tokens] if len(tokens) <= SHOWN else [tokens[: SHOWN // 2], tokens[-SHOWN // 2 :]]
+        return " … ".join(map(self.marked, parts))
+
+    def marked(self, tokens: np.ndarray) -> str:
+        text = ""
+        for is_target, run in groupby(tokens.tolist(), lambda token: token >= 0):
+            spelt = b"".join(self.tokenizer.spelling(max(token, ~token)) for token in run).decode(errors="replace")
+            text += f"⟦{spelt}⟧" if is_target else spelt
+        return printable(text)
 
     @cached_property
     def edges(self) -> list[np.ndarray]:
         return [segment_edges(starts, self.window) for starts in self.starts]
 
+    @cached_property
+    def segments(self) -> tuple[np.ndarray, int]:
+        """The start and end of each training segment that has something to learn, and the tokens in them all."""
+        edges = self.edges[0]
+        segments = np.stack([edges[:-1], edges[1:]], axis=1)[has_targets(self.train, edges)]
+        return segments, int(np.diff(segments).sum()) + 1
+
     def train_batch(self, seed: int, first: int, count: int) -> Tensor:
         """Windows `first` onwards of an endless fixed order, [count, window + 1]. There is no state to save."""
-        cut = partial(packed_window, self.train, self.edges[0]) if self.starts else partial(text_window, self.train)
+        cut = partial(packed_window, self.train, *self.segments) if self.starts else partial(text_window, self.train)
         return as_batch([cut(self.window, seed, index) for index in range(first, first + count)])
 
     def valid_batches(self) -> Iterator[Tensor]:
@@ -89,6 +122,8 @@ class Split:
         self.reader = corpus.Reader(self.files, cfg)
         digests, sizes, chats, file_ends = array("Q"), array("q"), array("b"), []
         self.n_bytes = 0
+        self.n_reasonings = 0
+        extras = hashlib.sha256()  # of reasoning and weights, which do not tell one conversation from another
         for file in self.files:
             for document in self.reader.documents(file):
                 chats.append(isinstance(document, list))
@@ -96,14 +131,20 @@ class Split:
                 for piece in corpus.pieces_of(document):
                     digest.update(data := piece.encode())
                     size, self.n_bytes = size + len(piece), self.n_bytes + len(data)
+                for number, message in enumerate(document if isinstance(document, list) else ()):
+                    self.n_reasonings += "reasoning_content" in message
+                    if len(message) > 2:
+                        extras.update(repr((len(sizes), number, message)).encode())
                 digests.append(int.from_bytes(digest.digest(), "little"))
                 sizes.append(size)
             file_ends.append(len(sizes))
-        self.fingerprint = hashlib.sha256(digests.tobytes() + str((file_ends, len(valid_files))).encode()).hexdigest()
+        summary = digests.tobytes() + str((file_ends, len(valid_files))).encode()
+        if extras.digest() != hashlib.sha256().digest():
+            summary += extras.digest()
+        self.fingerprint = hashlib.sha256(summary).hexdigest()
         self.n_conversations = sum(chats)
         counts = f"{len(sizes) - self.n_conversations:,} document(s) and {self.n_conversations:,} conversation(s)"
-        skipped = "".join(f"; skipped {count:,} {what}" for what, count in self.reader.skipped.items() if count)
-        note(f"read {len(self.files) - len(self.reader.left_out):,} file(s): {counts}{skipped}")
+        note(f"read {len(self.files) - len(self.reader.left_out):,} file(s): {counts}{self.reader.records.notes()}")
 
         _, firsts, kinds = np.unique(np.array(digests), return_index=True, return_inverse=True)
         original = firsts[kinds]  # each document's first copy
@@ -164,7 +205,13 @@ def suitable_vocab(n_bytes: int) -> int:
     return max(512, round(1.5 * n_bytes**0.5 / 256) * 256)
 
 
-def write_tokens(pieces: Iterator[Piece], tokenizer: Tokenizer, path: Path, dtype: str) -> int:
+def write_tokens(
+    pieces: Iterator[Piece],
+    tokenizer: Tokenizer,
+    path: Path,
+    dtype: str,
+    template_options: Mapping[str, object] | None = None,
+) -> int:
     """Documents with the end-of-text token before, between and after them. Returns the bytes that are predicted.
 
     Where each document starts goes into a second file, for packing conversations.
@@ -183,8 +230,8 @@ def write_tokens(pieces: Iterator[Piece], tokenizer: Tokenizer, path: Path, dtyp
                         ids += next(encoded).ids
                     else:
                         starts.append(n_tokens + len(ids))
-                        ids += masked_tokens(piece, tokenizer, end) if piece else between
-                        texts += [message["content"] for message in piece or () if message["role"] == "assistant"]
+                        ids += masked_tokens(piece, tokenizer, end, template_options) if piece else between
+                        texts += [message["content"] for message in piece or () if is_learned(message)]
                 file.write(np.array(ids, dtype).tobytes())
                 size = sum(len(text.encode()) for text in texts)
                 n_bytes, n_tokens = n_bytes + size, n_tokens + len(ids)
@@ -218,7 +265,13 @@ def checksum(paths: tuple[Path, ...]) -> bytes:
     return digest.hexdigest().encode()
 
 
-def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: bool = False) -> Corpus:
+def prepare(
+    cfg: DataConfig,
+    out: Path,
+    vocabulary: Tokenizer | int,
+    fit_vocab: bool = False,
+    template_options: Mapping[str, object] | None = None,
+) -> Corpus:
     """Tokenise into `out`/tokens, unless that holds this very text already, undamaged.
 
     `vocabulary` is a tokenizer, or the size of one to train; `fit_vocab` lowers it for a small corpus.
@@ -234,9 +287,16 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
     if isinstance(vocabulary, int) and fit_vocab:
         vocabulary = min(vocabulary, suitable_vocab(split.n_bytes))
 
-    chat, key = split.n_conversations > 0, [CACHE_VERSION, split.fingerprint]
+    chat = split.n_conversations > 0
+    key: list[object] = [CACHE_VERSION, split.fingerprint]
     if chat:
-        key.append((isinstance(vocabulary, Tokenizer) and vocabulary.chat_template) or CHAT_TEMPLATE)
+        template = (isinstance(vocabulary, Tokenizer) and vocabulary.chat_template) or CHAT_TEMPLATE
+        key += [template, dict(template_options or {})]
+        if split.n_reasonings and "reasoning_content" not in template:
+            note(
+                f"left out the reasoning of {split.n_reasonings:,} answer(s), as the chat template has no place for it"
+            )
+    require(chat or not template_options, "--template-option is for conversations, and --data has none; leave it out")
     index, streams = folder / "corpus.json", (folder / "train.bin", folder / "valid.bin")
     offsets = [path.with_suffix(".npy") for path in streams if chat]
     files, seal = (index, *streams, *offsets), folder / "checksum"
@@ -251,14 +311,13 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
         index.touch()  # which marks `out` as a run's, so that --data passes over its files
         note(f"tokenising {split.n_bytes / 1e6:.2f} MB of text")
         tokenizer = train_tokenizer(split.sample(), vocabulary) if isinstance(vocabulary, int) else vocabulary
-        write_tokens(split.pieces(held_out=False), tokenizer, streams[0], token_type(tokenizer, chat))
+        write = partial(write_tokens, dtype=token_type(tokenizer, chat), template_options=template_options)
+        write(split.pieces(held_out=False), tokenizer, streams[0])
         saved = {
             "key": key,
             "vocab_size": vocabulary if isinstance(vocabulary, int) else None,
             "tokenizer": tokenizer.to_json(),
-            "valid_bytes": write_tokens(
-                split.pieces(held_out=True), tokenizer, streams[1], token_type(tokenizer, chat)
-            ),
+            "valid_bytes": write(split.pieces(held_out=True), tokenizer, streams[1]),
         }
         with replacing(index) as unfinished:
             unfinished.write_text(json.dumps(saved), "utf-8")
@@ -269,7 +328,10 @@ def prepare(cfg: DataConfig, out: Path, vocabulary: Tokenizer | int, fit_vocab: 
     train, valid = (np.memmap(path, token_type(tokenizer, chat), "r") for path in streams)
     starts = tuple(map(np.load, offsets))
     prompt, description = (opening_words(split), names) if cfg.data else (synthetic.PROMPT, synthetic.DESCRIPTION)
-    return Corpus(tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint, starts)
+    has_records = any(format_of(file) in FORMATS for file in split.files)
+    return Corpus(
+        tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint, starts, has_records
+    )
 
 
 @lru_cache(maxsize=2)

@@ -1,19 +1,13 @@
-"""A conversation, in Python and on a terminal."""
+"""A conversation: its messages, and the caches that each turn hands to the next."""
 
-import re
-import sys
-from bisect import bisect_left
 from collections.abc import Callable, Mapping
 
-from config import UserError, require
+from config import require
 from dataio.bpe import Tokenizer
-from dataio.prompts import opening, tokenise_prompt
+from dataio.prompts import opening, tokenise_prompt, without_oldest_turns
 from decoding.completion import Completion
-from decoding.display import summary
 from decoding.prefix_cache import PrefixCache
 from support.console import note
-
-KEYS = "Ctrl-C stops an answer, /clear starts a new conversation, and Ctrl-D leaves"
 
 
 class Chat:
@@ -57,59 +51,21 @@ class Chat:
 
         Dropping moves every position, so all must be read again. Freeing half the context keeps that rare.
         """
-        ids, half = self.encode(messages), self.context // 2
+        ids = self.encode(messages)
+        half = self.context // 2
         if len(ids) + max(1, min(self.answer.cfg.max_new_tokens, half)) <= self.context:
             return messages, ids
-        starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        choices = [messages[: starts[0]] + messages[start:] for start in starts]
-        dropped = bisect_left(choices[:-1], True, key=lambda kept: len(self.encode(kept)) <= half)
-        ids = self.encode(choices[dropped])
+        kept = without_oldest_turns(messages, lambda kept: len(self.encode(kept)) <= half)
+        ids = self.encode(kept)
         sizes = f"this message makes a prompt of {len(ids):,} tokens and the context holds {self.context:,}"
         require(len(ids) < self.context, f"{sizes}; shorten it, or the system message")
-        if dropped:
-            note(f"the context is full, so the oldest {dropped} of {len(starts) - 1} turns were dropped")
-        return choices[dropped], ids
+        before, after = (sum(message["role"] == "user" for message in each) for each in (messages, kept))
+        if after < before:
+            note(f"the context is full, so the oldest {before - after} of {before - 1} turns were dropped")
+        return kept, ids
 
     def clear(self) -> None:
-        """Forget all but the system message."""
+        """Forget all but the system message. The same messages then get the same answers again."""
+        self.answer.interrupt()
+        self.turns = 0
         self.messages[:] = [message for message in self.messages if message["role"] == "system"]
-
-
-def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
-    if sys.platform != "win32":  # whose console edits lines by itself
-        import readline  # which gives `input` its editing and history
-
-        readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
-    note(KEYS)
-    while True:
-        try:
-            line = input(">>> ").encode(errors="surrogateescape").decode()
-            if line.strip() == "/clear":
-                chat.clear()
-                note("the conversation is cleared")
-            elif line.strip():
-                require(not re.fullmatch(r"/[a-z?]+", line.strip()), f"{line.strip()} is no command; {KEYS}")
-                take_turn(chat, line, output)
-        except KeyboardInterrupt:
-            note("")
-        except UnicodeError:
-            note("error: that line is not UTF-8 text; set the terminal to UTF-8")
-        except UserError as error:
-            note(f"error: {error}")
-        except EOFError:
-            return note("")
-
-
-def take_turn(chat: Chat, line: str, output: Callable[[Completion], None]) -> None:
-    answer = chat.send(line)
-    try:
-        output(answer)
-    except KeyboardInterrupt:
-        answer.interrupt()
-        output(answer)  # which ends the line, or gives the JSON of what there is
-        if not answer.chunks:  # the message is taken back, as a model would imitate an empty answer
-            del chat.messages[-2:]
-    meta = answer.meta
-    note(summary(meta).splitlines()[0])
-    if "warning" in meta:
-        note(f"warning: {meta['warning']}")

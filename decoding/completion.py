@@ -53,12 +53,16 @@ class Completion:
                 raise self.error
             if self.finish_reason:
                 return
-            if self.driver:
-                self.driver()
-            else:
-                began = time.perf_counter()
-                self.take(next(self.tokens) if self.limit else None)
-                self.seconds += time.perf_counter() - began
+            try:
+                (self.driver or self.advance)()
+            except BaseException:  # such as Ctrl-C; a loop that it has passed through cannot go on
+                self.interrupt()
+                raise
+
+    def advance(self) -> None:
+        began = time.perf_counter()
+        self.take(next(self.tokens) if self.limit else None)
+        self.seconds += time.perf_counter() - began
 
     def take(self, token: int | None) -> None:
         """The next token. A request that may have none is given None, once."""

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from config import UserError, require
-from dataio.corpus import FIELDS, messages_in
 from dataio.files import format_of, open_bytes, open_text
+from dataio.layouts import RecordReader
 from dataio.records import FORMATS, Records, read_records
 from dataio.saving import replacing
 from support.console import note
@@ -18,7 +18,7 @@ from support.console import note
 MAX_FILE = 50_000_000  # bytes, once unpacked
 MAX_QUESTIONS = 1_000_000
 AS_UTF8 = "save it as UTF-8"
-PROMPT_FIELDS = ("turns", "prompt", "question", "text")
+OWN_FIELDS = ("turns", "category", "task_id")  # beside those of any record
 
 
 @dataclass(frozen=True)
@@ -78,15 +78,19 @@ def load_questions(name: str, data_dir: Path) -> list[Question]:
     too_large = f"{path} holds over {MAX_FILE // 10**6} MB or {MAX_QUESTIONS:,} prompts; give fewer"
     with open_bytes(path) as unpacked:
         require(len(unpacked.read(MAX_FILE + 1)) <= MAX_FILE, too_large)
-    records = read_records(path, PROMPT_FIELDS + FIELDS, remedy=AS_UTF8) if format_of(path) in FORMATS else lines(path)
-    found, size = [], 0
+    reader = RecordReader(prompts_only=True)
+    is_data_set = format_of(path) in FORMATS
+    records = read_records(path, reader.columns + OWN_FIELDS, remedy=AS_UTF8) if is_data_set else lines(path)
+    found = []
+    size = 0
     for where, record in records:
-        found.append(question := as_question(record, name, where))
+        found.append(question := as_question(record, name, where, reader))
         size += sum(map(len, (question.system, *question.turns))) if question else 0  # Parquet is packed inside
         require(size <= MAX_FILE and len(found) <= MAX_QUESTIONS, too_large)
     questions = [question for question in found if question]
-    if skipped := len(found) - len(questions):
-        note(f"skipped {skipped} conversation(s) in {path} with an empty message or an unknown role")
+    reader.unused -= set(OWN_FIELDS)
+    if name not in SOURCES and reader.notes():
+        note(f"read {len(questions):,} prompt(s) from {path}{reader.notes()}")
     require(questions, f"{path} holds no prompts")
     return questions
 
@@ -107,26 +111,22 @@ def spread(questions: list[Question]) -> list[Question]:
     return [question for rank in zip_longest(*groups.values()) for question in rank if question]
 
 
-def as_question(record: Any, benchmark: str, where: str) -> Question | None:
-    fields = record if isinstance(record, dict) else {"prompt": record}
-    category = "" if fields.get("category") is None else str(fields["category"])
-    found = next((fields[key] for key in PROMPT_FIELDS if fields.get(key)), None)
-    if not found and (messages := messages_in(fields, where)) is not None:
-        if not messages:
-            return None
-        asked, system = ([m["content"] for m in messages if m["role"] == role] for role in ("user", "system"))
-        require(asked, f"{where} has no message from the user")
-        return Question(tuple(asked), system="\n\n".join(system), category=category)
-    turns: list[Any] = found if isinstance(found, list) else [found]
+def as_question(record: Any, benchmark: str, where: str, reader: RecordReader) -> Question | None:
+    fields = record if isinstance(record, dict) else {"turns" if isinstance(record, list) else "prompt": record}
+    content = reader.read(fields, where)
     require(
-        all(isinstance(turn, str) for turn in turns),
-        f'{where} has no text under "prompt", "question", "text" or "turns", and no conversation',
+        content is not None, f'{where} has no text under "prompt", "question", "text" or "turns", and no conversation'
     )
+    if not content:
+        reader.skipped["empty record(s)"] += content == ""
+        return None
     key = {"gsm8k": "answer", "humaneval": "task_id"}.get(benchmark)
     require(key is None or key in fields, f'{where} has no "{key}"')
-    # JSON can spell half of a surrogate pair, which is no character.
-    turns = [turn.encode(errors="replace").decode() for turn in turns]
-    return Question(tuple(turns), str(fields[key]) if key else None, category=category)
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    asked = tuple(message["content"] for message in messages if message["role"] == "user")
+    system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    category = "" if fields.get("category") is None else str(fields["category"])
+    return Question(asked, str(fields[key]) if key else None, system, category)
 
 
 def locate(name: str, data_dir: Path) -> Path:

@@ -9,7 +9,6 @@ from support.cli import Flags
 from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from dataio.loading import default_model, is_hugging_face
 from dataio.prompts import given_prompts, note_hints, opening, opens_chat, parse_template_options
-from decoding.chat import converse
 from decoding.compare import compare
 from decoding.display import output, summary
 from decoding.scripts import require_rule
@@ -62,6 +61,8 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     options: dict[str, Any] = asdict(sampling) | {"trace": ask.trace, "logprobs": ask.logprobs}
 
     if opens_chat(ask):
+        from generation.terminal import converse  # whose library is slow to import
+
         chat = generator.chat(ask.system, template_options, **options, **asdict(spec))
         note_model(name, generator)
         note_draft_hint(spec, generator)

@@ -35,7 +35,15 @@ class Scheduler:
         self.running = [request for request in self.running if not request.completion.finish_reason]
 
     def step(self) -> None:
-        """One pass. Rounds have the first claim on it, and chunks of prompts fill the rest."""
+        try:
+            self.share_a_pass()
+        except BaseException:  # Ctrl-C has left some request's round half done
+            for request in self.running:
+                request.completion.interrupt()
+            raise
+
+    def share_a_pass(self) -> None:
+        """Rounds have the first claim on it, and chunks of prompts fill the rest."""
         began = time.perf_counter()
         self.drop_finished()
         passes: dict[Request, Pass] = {}

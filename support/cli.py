@@ -86,8 +86,8 @@ def text_argument(value: str) -> str:
         raise argparse.ArgumentTypeError("is not UTF-8 text") from None
 
 
-class Terminated(BaseException):
-    """SIGTERM's counterpart of KeyboardInterrupt. It is not one itself, because a chat goes on after those."""
+class Terminated(SystemExit):
+    """SIGTERM's counterpart of KeyboardInterrupt, after which a chat would go on. asyncio swallows any other kind."""
 
 
 def terminate(*_: object) -> NoReturn:

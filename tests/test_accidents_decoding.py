@@ -132,8 +132,6 @@ def test_a_chat_outlives_ctrl_c_and_ends_on_sigterm(answering):
         screen.type("", "a")
         assert "finish: interrupted" in screen.type("\x03")
         screen.type("Hi\r" if answering else "Hi", "Hi")
-        if not answering:
-            time.sleep(1)  # Python's `input` holds back a signal that comes while it is still echoing a key
         os.kill(screen.pid, signal.SIGTERM)
         screen.type("", "terminated")
         assert os.waitstatus_to_exitcode(os.waitpid(screen.pid, 0)[1]) == 143

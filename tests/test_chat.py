@@ -7,6 +7,7 @@ import select
 import signal
 import sys
 import time
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from dataio.chat_template import CHAT_TEMPLATE
 from dataio.tokenizer import train_tokenizer
 from decoding.probabilities import probabilities
 from engines.compiled import Compiled
+from generation.batch import Order
 from model import Cache
 
 SHAPE = replace(ODD, vocab_size=257, max_seq_len=300)
@@ -203,8 +205,51 @@ def test_turns_do_not_share_their_random_numbers(monkeypatch):
     generator, options, _ = pair("mtp", "torch", monkeypatch)
     chat = generator.chat(**options)
     first = chat.send("Hi").finish()["text"]
-    chat.clear()
+    del chat.messages[:]
     assert chat.send("Hi").finish()["text"] != first == generator.chat(**options).send("Hi").finish()["text"]
+    chat.clear()
+    assert chat.send("Hi").finish()["text"] == first
+
+
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_finishing_after_ctrl_c_gives_what_there_is(parallel, monkeypatch):
+    generator, claim, steps = generator_for(random_model(SHAPE), chat_tokenizer()), Cache.claim, iter(range(9, -1, -1))
+
+    def interrupted(cache, count):
+        if not next(steps):
+            raise KeyboardInterrupt
+        return claim(cache, count)
+
+    monkeypatch.setattr(Cache, "claim", interrupted)
+    completions = generator.stream_many([Order("Hi", 0, {"ignore_eos": True})] * parallel, parallel)
+    first = next(completions)
+    with pytest.raises(KeyboardInterrupt):
+        first.finish()
+    assert first.finish()["tokens"] and {each.finish()["finish_reason"] for each in (first, *completions)} == {
+        "interrupted"
+    }
+
+
+def test_fitting_a_long_history_takes_little_memory():
+    chat = generator_for(random_model(SHAPE), chat_tokenizer()).chat("Be", max_new_tokens=1)
+    chat.messages += [{"role": role, "content": "a"} for _ in range(8000) for role in ("user", "assistant")]
+    tracemalloc.start()
+    prompt = chat.send("Hi").finish()["prompt_ids"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6 and spelt(prompt).startswith("sBe|ua|aa|")
+
+
+@pytest.mark.parametrize("system", ["Be", "B" * 40])
+def test_a_chat_prompt_that_is_too_long_keeps_its_system_message_and_its_headers(system, capsys):
+    generator = generator_for(random_model(SHAPE), chat_tokenizer(), max_seq_len=100)
+    old = [{"role": "user", "content": "old"}, {"role": "assistant", "content": "older"}]
+    messages = [{"role": "system", "content": system}, *old, {"role": "user", "content": "x" * 500 + "end"}]
+    meta = generator.stream(messages, max_new_tokens=99).finish()
+    assert re.fullmatch(rf"s{system}\|ux+end\|a", spelt(meta["prompt_ids"])) and meta["tokens"]
+    assert "with the system message" in capsys.readouterr().err
+    with pytest.raises(UserError, match="system message and the chat template fill"):
+        generator.stream([{"role": "system", "content": "B" * 99}, *messages[1:]])
 
 
 @pytest.mark.parametrize(
@@ -263,13 +308,14 @@ class Terminal:
     def __init__(self, *flags):
         import pty
 
-        settings = {"OMP_NUM_THREADS": "1", "TERM": "xterm", "INPUTRC": os.devnull, "LC_ALL": "C.UTF-8"}
+        settings = {"OMP_NUM_THREADS": "1", "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "LC_ALL": "C.UTF-8"}
         self.pid, self.screen = pty.fork()
         if not self.pid:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it, and so would its child
             os.execve(sys.executable, [sys.executable, str(ROOT / "generate.py"), *flags], os.environ | settings)
 
-    def type(self, keys, until=">>> "):
+    def type(self, keys, until="\x1b[?2004h"):
+        """By default, until the prompt begins, which is when it turns bracketed paste on."""
         os.write(self.screen, keys.encode(errors="surrogateescape"))
         shown, deadline = b"", time.monotonic() + 120
         while until.encode() not in shown:
@@ -285,7 +331,7 @@ class Terminal:
 
 @pytest.fixture
 def terminal(flags):
-    pytest.importorskip("readline")
+    pytest.importorskip("termios")
     started = []
     yield lambda *more: started.append(Terminal(*flags, *more)) or started[0]
     os.close(started[0].screen)  # which hangs up on the program, if a failure has left it running
@@ -300,7 +346,11 @@ def test_editing_history_commands_and_mistakes_on_a_terminal(terminal):
     assert "shorten it" in screen.type("x" * 300 + "\r", "system message") + screen.type("")
     assert "cleared" in screen.type("/clear\r")
     assert screen.ask("/usr/bin?\r") == "sBe|u/usr/bin?|a"
-    screen.type("\x04", "\n")
+    Path("my notes.md").write_bytes("雨\r\n".encode("utf-16"))
+    assert "No such file" in screen.type("/read missing.md\r")
+    assert "will follow" in screen.type("/read 'my notes.md'\r")
+    assert screen.ask("\x1b[200~a\rb\x1b[201~\r").endswith("|ua\nb\n\n雨|a")  # a paste of two lines
+    screen.type("/exit\r", "\n")
     assert os.waitpid(screen.pid, 0)[1] == 0
 
 

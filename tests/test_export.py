@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SHAPES, random_model
+from helpers import ROOT, SHAPES, random_model
 
 import export
 from config import UserError
@@ -108,3 +108,22 @@ def test_a_tied_table_under_the_heads_name_or_both():
         safetensors.save_file(weights | tables | {"lm_head.weight": head}, "out/model.safetensors")
         again = load_model("out", "cpu")[0]
         assert again.embed.weight.equal(ours.embed.weight) and again.head.weight.equal(head)
+
+
+def test_an_export_pads_and_loads_again_once_transformers_has_saved_it(small_checkpoint, capsys):
+    transformers = pytest.importorskip("transformers")
+    export.main(["--ckpt", small_checkpoint, "--out", "hf"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained("hf")
+    assert tokenizer(["a", "abc"], padding=True)["attention_mask"][0].count(0) == 2
+    transformers.AutoModelForCausalLM.from_pretrained("hf", experts_implementation="eager").save_pretrained("again")
+    tokenizer.save_pretrained("again")
+    model, cfg, _ = load_model("again", "cpu")
+    assert cfg.n_mtp == 0 and "loaded without that head" in capsys.readouterr().err
+    tokens = torch.randint(257, (1, 9))
+    torch.testing.assert_close(model(tokens), load_model(small_checkpoint, "cpu")[0](tokens))
+
+
+def test_a_gguf_of_a_tokenizer_with_no_merges_has_the_key_that_llama_cpp_needs():
+    gguf = pytest.importorskip("gguf")
+    export.main(["--ckpt", str(ROOT / "tests/released/221adf3/chat.pt"), "--format", "gguf", "--out", "a.gguf"])
+    assert len(gguf.GGUFReader("a.gguf").fields["tokenizer.ggml.merges"].contents()) == 1

@@ -76,6 +76,7 @@ def test_only_a_prompt_that_is_too_long_is_shortened(run):
 def test_prompt_files(run, encoding):
     Path("p.txt").write_bytes("雨\r\nrain\r\n".encode(encoding))
     assert run("--prompt-file", "p.txt").out == run("--prompt", "雨\nrain").out
+    assert run("--prompt", "Sum:", "--prompt-file", "p.txt").out == run("--prompt", "Sum:\n\n雨\nrain").out
 
 
 def test_a_repeated_prompt_answers_each(run):
@@ -167,7 +168,6 @@ class Payload:
         ("--verify other", "--verify"),
         ("--stop=", "--stop"),
         ("--think-end x", "--think-budget"),
-        ("--prompt a --prompt-file b", "not both"),
         ("--prompt-file missing.txt", "missing.txt"),
         ("--engine fused --attn naive", "--attn"),
         ("--chat", "chat template"),

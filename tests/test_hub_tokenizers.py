@@ -1,5 +1,6 @@
 """A Hugging Face model's tokenizer and chat template, against transformers'."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -115,3 +116,10 @@ def test_a_stop_string_that_spells_a_special_token(stop, text, how):
     generator = generator_for(reciting(tokenizer.encode("a<|im_start|>b<|im_start|>cd"), 258), tokenizer)
     meta = complete(generator, stop=stop, temperature=0, **how)
     assert (meta["text"], meta["finish_reason"]) == (text, "stop")
+
+
+def test_a_byte_level_vocabulary_may_hold_a_literal_character():
+    description = json.loads(byte_tokenizer().to_json())
+    description["model"]["vocab"]["●é"] = 257
+    tokenizer = HubTokenizer(json.dumps(description), {}, [], "test")
+    assert tokenizer.spellings[257].decode() == tokenizer.decode([257]) == "●é"

@@ -101,8 +101,9 @@ def test_a_second_torchrun_is_refused():
     assert not Path("checkpoints").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_evaluation_reports_and_carries_on(number, small_checkpoint, capsys):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_stopped_evaluation_reports_and_carries_on(name, small_checkpoint, capsys):
+    number = getattr(signal, name)  # Windows has no SIGKILL
     # The drafter holds the run in its second prompt for as long as the file `hold` exists.
     Path("held.py").write_text(HELD)
     Path("hold").touch()

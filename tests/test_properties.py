@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import byte_tokenizer
 
-from config import SampleConfig
+from config import SampleConfig, UserError
 from dataio import corpus
 from dataio.chat_template import CHAT_TEMPLATE
 from dataio.records import read_records
@@ -95,4 +95,9 @@ def test_whatever_messages_say_they_stay_text_in_their_own_turns(texts):
 def test_any_texts_survive_a_table(texts, delimiter):
     with open("table.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
-    assert [record["text"] for _, record in read_records(Path("table.csv"), ["text"])] == texts
+    rows = read_records(Path("table.csv"), ["text"])
+    if delimiter == "\t" and any(re.fullmatch(r"[^\t\n]*(\n[^\t\n]*\t[^\t\n]*)+", text) for text in texts):
+        with pytest.raises(UserError, match="may each be a row"):  # an unquoted file could hold the very same bytes
+            list(rows)
+    else:
+        assert [record["text"] for _, record in rows] == texts

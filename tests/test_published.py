@@ -16,6 +16,7 @@ import export
 from config import UserError
 from dataio import checkpoint
 from generate import Generator
+from zoo.published_dflash import default_layer_ids
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -171,3 +172,22 @@ def test_mistakes(target, small_checkpoint):
         export.main(["--draft", "dflash"])
     with pytest.raises(UserError, match="gguf is for models"):
         export.main(["--draft", "dflash", "--format", "gguf"])
+
+
+@pytest.mark.parametrize("where", ["config", "options", "file"])
+def test_another_rotation_or_a_mask_of_its_own_is_refused(where, target):
+    changes = {"config": {"is_neox_style": False}, "options": {"dflash_config": OPTIONS | {"is_neox_style": False}}}
+    publish(**changes.get(where, {}))
+    if where == "file":
+        Path("drafter/mask_embedding.pt").touch()
+    with pytest.raises(UserError, match="mask_embedding.pt" if where == "file" else "is_neox_style"):
+        Generator.load("model", engine="torch").drafter("drafter", 2)
+
+
+def test_missing_layer_ids_get_the_authors_default(target):
+    publish()
+    Path("drafter/config.json").write_text(
+        json.dumps(CONFIG | {"dflash_config": {"mask_token_id": 258}, "is_neox_style": True})
+    )
+    assert Generator.load("model", engine="torch").drafter("drafter", 2).taps == (2, 3)
+    assert default_layer_ids(36, 5) == [1, 9, 17, 25, 33] and default_layer_ids(36, 1) == [18]

@@ -24,6 +24,7 @@ from training.plot import plot_log
 from training.report import Report
 from zoo.blocks import BlockNetwork
 
+RECORD_RULE = 2  # the version of the rule by which records are read; a later one may find more in the same files
 RECENT_STEPS = 20  # `train_loss` is the mean of this many, as one batch's loss is noisy
 
 
@@ -163,6 +164,7 @@ class Run:
             "train": asdict(self.cfg),
             "data": asdict(self.source),
             "fingerprint": self.data.fingerprint,
+            "record_rule": RECORD_RULE,
             "position": asdict(self.at),
             "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
         }

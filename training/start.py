@@ -23,7 +23,7 @@ from model import DeepSeekFlashMini
 from support.console import note
 from support.devices import keep_freed_memory, memory_bytes, require_compiler
 from training.distributed import Distributed
-from training.run import Run, put_in_place, run_files
+from training.run import RECORD_RULE, Run, put_in_place, run_files
 from zoo.blocks import BlockNetwork
 
 LENGTH = {"steps", "minutes"}
@@ -85,9 +85,15 @@ class Start:
         cause = f"this run needs over {size // 10**9:,} GB of memory and there is {memory / 1e9:.0f} GB"
         require(size < memory, f"{cause}; lower --batch-size or the other sizes that you gave")
 
-    def load_text(self, window: int, vocabulary: Tokenizer | int, fit_vocab: bool = False) -> tokens.Corpus:
+    def load_text(
+        self,
+        window: int,
+        vocabulary: Tokenizer | int,
+        fit_vocab: bool = False,
+        template_options: dict[str, object] | None = None,
+    ) -> tokens.Corpus:
         with self.dist.main_first():
-            data = tokens.prepare(self.source, self.out, vocabulary, fit_vocab)
+            data = tokens.prepare(self.source, self.out, vocabulary, fit_vocab, template_options)
         remedy = "or lower --max-seq-len" if self.task["script"] == "train.py" else "by --data or --own-tokens"
         data.set_window(window, f"add text {remedy}")
         return data
@@ -104,9 +110,12 @@ class Start:
                 f"training {size / 1e6:.2f}M parameters on {self.dist.device}: {len(data.train):,} tokens of "
                 f"{'text' if source.data else 'synthetic stories'}, vocabulary {data.tokenizer.vocab_size:,}"
             )
+            note(f"the first example, with what is learned in ⟦brackets⟧:\n  {data.first_example()}")
             return run
         changed = f"the text has changed since {self.last} was saved; restore it, or start a new run from that file"
-        require(data.fingerprint == self.state["fingerprint"], changed)
+        if data.fingerprint != self.state["fingerprint"]:
+            require(data.has_records and self.state.get("record_rule", 1) < RECORD_RULE, changed)
+            note("warning: the records have changed, or the version that began this run misread some; going on")
         data.prompt, data.description = self.saved.get("prompt", ""), self.saved["trained_on"]
         run.restore(self.state)
         if self.options.stop_at and self.options.stop_at <= run.at.step:

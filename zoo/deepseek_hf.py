@@ -112,6 +112,10 @@ def blank_weights(cfg: ModelConfig) -> dict[str, Tensor]:
     return {name: w for name, w in weights.items() if not (name == "head.weight" and cfg.tie_embeddings)}
 
 
+def shapes(cfg: ModelConfig) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in to_hf(blank_weights(cfg), cfg).items()}
+
+
 def from_hf(weights: dict[str, Tensor], cfg: ModelConfig) -> dict[str, Tensor]:
     def fetch(theirs: str) -> Tensor:
         return (

@@ -18,6 +18,7 @@ from zoo.options import require_supported
 KIND, ARCHITECTURE = "dflash-published", "DFlashDraftModel"
 N_TAPS = 5
 UNSCALED = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": None}
+KNOWN_OPTIONS = {"block_size", "is_neox_style", "mask_token", "mask_token_id", "target_layer_ids"}
 Layout = dict[str, Any]
 
 
@@ -44,12 +45,21 @@ def new_layout(cfg: DrafterConfig, target: LlamaConfig) -> Layout:
     }
 
 
+def default_layer_ids(depth: int, count: int) -> list[int]:
+    """The authors' choice: one for each of the drafter's layers, evenly from the second to the third from last."""
+    if count == 1:
+        return [depth // 2]
+    return [round(1 + i * (depth - 4) / (count - 1)) for i in range(count)]
+
+
 def read_layout(layout: Layout, target: LanguageModel) -> tuple[LlamaConfig, tuple[int, ...], int]:
     """The shape of its layers, its taps and its block size, if it is plain DFlash and fits the target."""
     layout = layout | {"auto_map": None}  # it names the authors' code, which is not needed
     require_supported(layout, architectures=[ARCHITECTURE], model_type="qwen3", is_causal=False, **UNSCALED)
     options = layout["dflash_config"]
-    for name in sorted(options.keys() - {"block_size", "mask_token", "mask_token_id", "target_layer_ids"}):
+    for each in (layout, options):  # false would mean that RoPE turns adjacent pairs
+        require(each.get("is_neox_style", True), "the option is_neox_style=False is not supported")
+    for name in sorted(options.keys() - KNOWN_OPTIONS):
         require(not options[name], f"the option {name}={options[name]!r:.60} is not supported")
     shape = LlamaConfig.from_hf(layout | {"is_causal": True})
     depth, ours = layout["num_target_layers"], target.cfg
@@ -59,7 +69,9 @@ def read_layout(layout: Layout, target: LanguageModel) -> tuple[LlamaConfig, tup
         f"{ours.n_layers}, {ours.dim} and {ours.vocab_size}; give --ckpt the model that it was trained for",
     )
     # Runtimes differ on whether the last layer's output has been through the final norm.
-    ids = options["target_layer_ids"]
+    ids = options.get("target_layer_ids")
+    if ids is None:
+        ids = default_layer_ids(depth, shape.n_layers)
     require(ids and set(ids) <= set(range(depth - 1)), "its target_layer_ids must name layers before the last")
     size = options.get("block_size") or layout["block_size"]
     require(size in range(2, 17), f"a block_size of {size} is not supported, only 2 to 16")
@@ -74,9 +86,13 @@ def weight_shapes(shape: LlamaConfig, n_taps: int) -> dict[str, tuple[int, ...]]
 
 class PublishedDFlash(BlockNetwork):
     def __init__(
-        self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = (),
-        layout: Layout | None = None, weights: dict[str, Tensor] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        cfg: DrafterConfig,
+        target: LanguageModel,
+        taps: tuple[int, ...] = (),
+        layout: Layout | None = None,
+        weights: dict[str, Tensor] | None = None,
+    ) -> None:
         """The layout says what the taps are. `weights` are used as they are, with no copy, in their own type."""
         if layout is None:
             if not isinstance(target, Llama):
