@@ -47,7 +47,8 @@ class Whole:
         self.cfg = cfg
         self.sampling = sampling
         self.speculation: dict[str, Any] = asdict(spec)
-        self.speculation["draft_length"] = spec.draft_length or min(sampling.max_new_tokens - 1, self.longest(spec))
+        longest = getattr(generator.drafter(spec.draft, capacity=2), "longest", None) or sys.maxsize
+        self.speculation["draft_length"] = spec.draft_length or min(sampling.max_new_tokens - 1, longest)
         self.panels: dict[str, Samples] = {}
         text = generator.checkpoint.get("prompt", "") if cfg.prompt is None else cfg.prompt
         self.prompt = tokenise_prompt(text, generator.tokenizer)
@@ -55,9 +56,6 @@ class Whole:
         require(room > 0, f"--max-new-tokens must be below the model's context of {generator.context}")
         fits = cfg.prompt is None or len(self.prompt) <= room
         require(fits, f"--prompt has {len(self.prompt):,} tokens, and there is room for {room:,}; shorten it")
-
-    def longest(self, spec: SpecConfig) -> int:
-        return getattr(self.generator.drafter(spec.draft, capacity=2), "longest", None) or sys.maxsize
 
     def check_speculation(self, budget: Budget) -> Verdict:
         if self.cfg.prompt is None:

@@ -63,8 +63,8 @@ class Reader:
     def has_records(self, path: Path) -> bool:
         try:
             return next(self.contents(path), None) is not None
-        except Damaged:  # reading it will say so
-            return True
+        except Damaged as error:  # if it is a data set, reading it will say so
+            return self.records.would_read(error.fields)
         except UserError:
             return False
 

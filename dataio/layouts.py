@@ -8,9 +8,11 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
-from config import require
+from config import UserError
 from dataio.chat_template import Messages
 from dataio.messages import ROLES, NotText, is_learned, is_list_of, plain
 from dataio.records import parse_json
@@ -24,6 +26,7 @@ CONTEXTS = ("input", "context")
 ANSWERS = ("chosen", "output", "completion", "response", "answer")
 VERDICTS = ("label", "kto_tag")
 FIELDS = (*CONVERSATIONS, *SYSTEMS, "history", *QUESTIONS, *CONTEXTS, *ANSWERS, "rejected", *VERDICTS, "images")
+LEADING = (*CONVERSATIONS, *QUESTIONS, "chosen")  # every layout has one of these
 # In a message:
 WEIGHTS = ("weight", "train", "loss", "loss_mask")
 REASONINGS = ("reasoning_content", "reasoning", "thinking")
@@ -32,6 +35,7 @@ CALLS = ("tool_calls", "function_call")
 UNUSABLE = "conversation(s) with no answer, an empty message, an unknown role, a tool call or an image"
 MARKED_BAD = "answer(s) marked as bad or unweighted"
 REJECTED = "rejected answer(s), each beside a chosen one"
+REPLACED = "prompt(s) whose answer is a conversation with a prompt of its own"
 
 
 def is_empty(value: object) -> bool:
@@ -92,6 +96,10 @@ class RecordReader:
         """All the fields that it may read."""
         return (self.text_field, *FIELDS) if self.may_chat else (self.text_field,)
 
+    def would_read(self, fields: Collection[str]) -> bool:
+        """Whether these are a data set's. A `label` or an `input` alone is found in all kinds of files."""
+        return self.text_field in fields or (self.may_chat and not set(fields).isdisjoint(LEADING))
+
     def notes(self) -> str:
         """To end a sentence about what was read."""
         parts = [f"; skipped {count:,} {what}" for what, count in self.skipped.items() if count]
@@ -101,7 +109,7 @@ class RecordReader:
 
     def note_unused(self, fields: Fields, prefix: str = "") -> None:
         if len(self.unused) < self.MOST_NAMES:
-            self.unused.update(prefix + name for name in fields.left())
+            self.unused.update(prefix + (name or "(unnamed)") for name in fields.left())
 
     def read(self, record: dict[str, Any], where: str, raw: bool = False) -> str | Messages | None:
         """None if its layout is unknown. A conversation that cannot be used has no messages, and is counted."""
@@ -136,7 +144,7 @@ class RecordReader:
             not is_known
             or "user" not in roles
             or not (self.prompts_only or "assistant" in roles)
-            or fields.take("images")
+            or fields.take("images") not in (None, "[]")  # in a table, a list is its JSON
         ):
             self.skipped[UNUSABLE] += 1
             return []
@@ -145,9 +153,13 @@ class RecordReader:
             return messages
 
         answers = [message for message in messages if message["role"] == "assistant"]
-        verdict = fields.values.get("label", fields.values.get("kto_tag"))
-        if is_false(verdict) or str(verdict).strip().lower() in ("true", "1", "1.0"):
-            fields.taken.update(VERDICTS)
+        verdict = fields.take(*VERDICTS)
+        if not is_false(verdict) and str(verdict).strip().lower() not in (
+            "true",
+            "1",
+            "1.0",
+        ):  # a label of other things
+            fields.taken -= set(VERDICTS)
         if is_false(verdict):  # it judges the last answer
             answers[-1]["weight"] = 0
         self.skipped[MARKED_BAD] += sum(not is_learned(answer) for answer in answers)
@@ -157,19 +169,24 @@ class RecordReader:
         """The record's messages in their order, as they were written."""
         values = fields.values
         bare = not fields.has("instruction") and isinstance(values.get("prompt") or values.get("question"), str)
-        if self.prompts_only and isinstance(values.get("turns"), list) and values["turns"]:
-            asked = fields.take("turns")
+        is_listed = isinstance(values.get("prompt"), list) and all(isinstance(turn, str) for turn in values["prompt"])
+        lists_of_turns = ("turns", "prompt") if is_listed else ("turns",)
+        if self.prompts_only and (asked := fields.take(*lists_of_turns)):
+            asked = asked if isinstance(asked, list) else [asked]
             if not all(isinstance(turn, str) for turn in asked):
                 return None
             turns = [{"role": "user", "content": Verbatim(turn)} for turn in asked]
         elif any(not is_empty(values.get(name)) for name in CONVERSATIONS) and not (self.prompts_only and bare):
-            turns = as_turns(fields.take(*CONVERSATIONS), where, role=None)
-            if turns[-1:] and plain_role(turns[-1]) != "assistant" or fields.has("chosen"):
-                turns = self.answered(turns, fields, where)
+            listed = fields.take(*CONVERSATIONS)
+            listed = parse_json(listed, where) if isinstance(listed, str) else listed  # as in a table's cell
+            listed = [listed] if isinstance(listed, dict) else listed
+            turns = listed if is_list_of(listed, "role", "from") else []
+            if turns[-1:] and plain_role(turns[-1]) != "assistant" or not is_empty(values.get("chosen")):
+                turns = self.answered(turns, fields)
         elif fields.has(*QUESTIONS) and (self.prompts_only or fields.has(*ANSWERS)):
-            turns = self.answered(history_of(fields, where) + self.question(fields, where), fields, where)
+            turns = self.answered(history_of(fields) + self.question(fields), fields)
         elif fields.has("chosen"):  # the prompt is inside it
-            turns = self.answered([], fields, where)
+            turns = self.answered([], fields)
             if len(turns) == 1:
                 return as_text(turns[0].get("content"))
         else:
@@ -178,24 +195,31 @@ class RecordReader:
         is_repeated = turns[:1] and plain_role(turns[0]) == "system" and turns[0].get("content") == system
         return turns if is_repeated else [{"role": "system", "content": system}, *turns]
 
-    def question(self, fields: Fields, where: str) -> list[dict[str, Any]]:
+    def question(self, fields: Fields) -> list[dict[str, Any]]:
         question = fields.take(*QUESTIONS)
-        if holds_messages(question):
-            return as_turns(question, where, "user")
+        if messages := messages_in(unpacked(question) if "prompt" in fields.taken else question):
+            return messages
+        if is_list_of(question, "type") and any(part["type"] == "text" for part in question):
+            return [{"role": "user", "content": question}]
         context = fields.take(*CONTEXTS)
         if self.prompts_only and isinstance(question, str) and "instruction" not in fields.taken and context is None:
             return [{"role": "user", "content": Verbatim(question)}]
         return [{"role": "user", "content": "\n\n".join(as_text(part).strip() for part in (question, context))}]
 
-    def answered(self, turns: list[dict[str, Any]], fields: Fields, where: str) -> list[dict[str, Any]]:
+    def answered(self, turns: list[dict[str, Any]], fields: Fields) -> list[dict[str, Any]]:
         answer = fields.take(*ANSWERS)
         if "chosen" in fields.taken and fields.take("rejected") is not None and not self.prompts_only:
             self.skipped[REJECTED] += 1
         if answer is None or (self.prompts_only and turns):
             return turns
-        more = as_turns(answer, where, "assistant")
-        if plain_role(more[0]) in ("system", "user"):  # it repeats the whole conversation
-            return more
+        # An answer in JSON is often just what was asked for. It is unpacked only where messages are usual.
+        is_chat = "chosen" in fields.taken or bool(messages_in(unpacked(fields.values.get("prompt"))))
+        more = messages_in(unpacked(answer) if is_chat else answer) or [{"role": "assistant", "content": answer}]
+        if plain_role(more[0]) in ("system", "user"):  # it repeats the conversation, or the end of it
+            said = [said_in(turn) for turn in more]
+            repeated = next((number for number, turn in enumerate(turns) if said_in(turn) in said), None)
+            self.skipped[REPLACED] += bool(turns) and repeated is None
+            return turns[: repeated or 0] + more
         if turns and plain_role(turns[-1]) == "assistant" and "chosen" in fields.taken:  # in the place of that answer
             return turns[:-1] + more
         return turns + more
@@ -232,31 +256,33 @@ def plain_role(turn: dict[str, Any]) -> str:
     return ROLES.get(role, role)
 
 
-def holds_messages(value: object) -> bool:
-    """A message or a list of them, which in a table's cell is JSON."""
-    if isinstance(value, str):
-        return bool(re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', value))
-    return not is_empty(value) and is_list_of([value] if isinstance(value, dict) else value, "role", "from")
+def said_in(turn: dict[str, Any]) -> str:
+    return as_text(turn.get("content") or turn.get("value")).strip()
 
 
-def as_turns(value: Any, where: str, role: str | None) -> list[dict[str, Any]]:
-    """The messages that a field holds. Any other value is one message by `role`, or without a role, none."""
-    if isinstance(value, str) and (role is None or holds_messages(value)):
-        parsed = parse_json(value, where)
-        value = parsed if role is None or holds_messages(parsed) else value
-    if holds_messages(value) and not isinstance(value, str):
-        return [value] if isinstance(value, dict) else value
-    return [{"role": role, "content": value}] if role else []
+def unpacked(value: object) -> object:
+    """In a table's cell, a list is its JSON. Any other text stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(UserError):
+            return parse_json(value, "")
+    return value
 
 
-def history_of(fields: Fields, where: str) -> list[dict[str, Any]]:
-    """Alpaca's earlier turns: pairs of a question and its answer."""
-    history: Any = fields.take("history") or []
-    if isinstance(history, str):
-        history = parse_json(history, f"{where}, in its history,")
-    if holds_messages(history):
-        return as_turns(history, where, None)
-    are_pairs = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
-    require(are_pairs, f"{where} has a history that is not a list of [question, answer] pairs")
+def messages_in(value: Any) -> list[dict[str, Any]]:
+    """A message or a list of them. Anything else holds none."""
+    listed = [value] if isinstance(value, dict) else value
+    are_messages = is_list_of(listed, "role", "from") and is_list_of(listed, "content", "value", *CALLS)
+    return listed if are_messages else []
+
+
+def history_of(fields: Fields) -> list[dict[str, Any]]:
+    """Alpaca's earlier turns: pairs of a question and its answer. Any other history is left, and so gets a note."""
+    history = unpacked(fields.take("history"))
+    if messages := messages_in(history):
+        return messages
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        fields.taken.discard("history")
+        return []
+    pairs = filter(any, history)
     roles = ("user", "assistant")
-    return [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]

@@ -42,13 +42,13 @@ def read_records(
             )
             return
         # Either suffix is used for either layout. JSON Lines begins with a record that is not spread over lines.
-        is_whole = not re.match(r'\s*\{ *"', head) if kind == ".json" else re.match(r"\s*\[\s*\{", head)
+        begins_with_a_line = re.match(r'\s*\{ *"[^\n]*(\}\s*\n|\Z)', head)
+        is_whole = not begins_with_a_line if kind == ".json" else re.match(r"\s*\[\s*\{", head)
         try:
             yield from (json_array if is_whole else json_lines)(stream, path)
         except UserError as error:
-            names = "|".join(re.escape(name) for name in columns)
-            begins_a_data_set = re.match(r'\s*(\[\s*\{|\{ *")', head) and re.search(rf'"({names})"\s*:', head)
-            raise (Damaged if begins_a_data_set else UserError)(str(error)) from None
+            begins_with_a_record = re.match(r'\s*(\[\s*\{|\{ *")', head)
+            raise Damaged(str(error), re.findall(r'"([^"]+)"\s*:', head) if begins_with_a_record else ()) from None
 
 
 def bounded_lines(stream: IO[str], path: Path) -> Iterator[str]:

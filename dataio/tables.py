@@ -12,12 +12,16 @@ from typing import NamedTuple
 from config import UserError, require
 
 HEAD = 2**18  # characters, within which the header must end
-HEAD_ROWS = 10
+HEAD_ROWS = 16
 NUMBER = re.compile(r"[\d\s.,:/+-]*\d[\d\s.,:/+-]*")
 
 
 class Damaged(UserError):
-    """The file is meant as a data set, and cannot be read as one."""
+    """The file cannot be read as a data set. The fields that it names tell whether it was meant as one."""
+
+    def __init__(self, message: str, fields: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.fields = fields
 
 
 class Row(NamedTuple):
@@ -41,27 +45,32 @@ def first_rows(head: str, delimiter: str) -> list[Row]:
     return rows
 
 
-def header_among(rows: list[Row], columns: Collection[str]) -> Row | None:
-    """It names one of the columns, and only titles stand above it, which have fewer cells.
+def possible_headers(rows: list[Row], columns: Collection[str]) -> Iterator[Row]:
+    """A header names one of the columns, and only titles stand above it, which have fewer cells.
 
-    A title may name a column too. But a row with a number in it, below what may be a header, is data.
+    A text may hold a column's name between commas too. So below the top, a header must also have as many cells as most
+    of the rows under it, and no number in it if it follows what may be another header.
     """
-    header = None
-    widest = 0
-    for row in rows:
-        is_data = (header or widest > 1) and any(NUMBER.fullmatch(cell) for cell in row.cells)
-        if row.width > widest and row.names_any(columns) and not is_data:
-            header = row
-        widest = max(widest, row.width)
-    return header
+    rows = [row for row in rows if row.width]
+    for number, row in enumerate(rows):
+        above = rows[:number]
+        below = rows[number + 1 :]
+        if not row.names_any(columns) or any(title.width >= row.width for title in above):
+            continue
+        is_regular = 2 * sum(row.width <= len(other.cells) <= len(row.cells) for other in below) > len(below)
+        follows_a_header = any(title.width > 1 or title.names_any(columns) for title in above)
+        is_data = follows_a_header and any(NUMBER.fullmatch(cell) for cell in row.cells)
+        if not above or (is_regular and not is_data):
+            yield row
 
 
 def find_header(head: str, path: Path, delimiters: str, columns: Collection[str]) -> Row:
     """If none names one of the columns, the widest row stands for it, so that an error can list its names."""
     require(len(head) < HEAD or "\n" in head, f"{path} has no line break in its first {HEAD:,} characters")
     readings = [first_rows(head, delimiter) for delimiter in delimiters]
-    if headers := [header for rows in readings if (header := header_among(rows, columns))]:
-        return max(headers, key=lambda row: row.width)
+    if headers := [header for rows in readings for header in possible_headers(rows, columns)]:
+        # The first counts, unless it is a single cell, which may be a title such as "Text".
+        return min(headers, key=lambda row: (row.width == 1, row.end, -row.width))
     tops = [row for rows in readings for row in [row for row in rows if row.width][:1]]
     header = max(tops, key=lambda row: row.width, default=Row([], delimiters[0], 0))
     for row in readings[delimiters.index(header.delimiter)]:
@@ -109,5 +118,4 @@ def table_rows(
                 raise csv.Error("a quote joins lines that may each be a row")
             yield f"{path}, line {header.end + rows.line_num}", dict(zip(names, row + [""] * len(names), strict=False))
     except csv.Error as error:
-        kind = Damaged if header.names_any(columns) else UserError
-        raise kind(f"{path}, line {header.end + rows.line_num} is malformed ({error}); {remedy}") from None
+        raise Damaged(f"{path}, line {header.end + rows.line_num} is malformed ({error}); {remedy}", names) from None

@@ -51,6 +51,8 @@ def completion_orders(body: CompletionBody, generator: BaseGenerator, flags: dic
     options = sampling_of(body, body.max_tokens, COMPLETION_TOKENS, flags)
     if body.logprobs is not None:
         options |= {"logprobs": True, "top_logprobs": body.logprobs, "echo": bool(body.echo)}
+    if body.prompt == []:
+        raise Refusal(400, "prompt is an empty list; give a text or some tokens", "prompt")
     is_one = isinstance(body.prompt, str) or all(isinstance(each, int) for each in body.prompt)
     given: list[Any] = [body.prompt] if is_one else list(body.prompt)
     if len(given) * (body.n or 1) > MOST_CHOICES:

@@ -398,8 +398,8 @@ def test_the_draft_models_rounding_is_recorded_and_can_be_turned_off(as_stored, 
     assert (p == q).all() == as_stored
 
 
-def test_a_conversation_that_training_would_skip_is_skipped(capsys):
-    write("pairs.jsonl", {"instruction": "a", "output": ""}, {"instruction": "b", "output": "c"})
+def test_a_record_needs_a_question_but_no_answer(capsys):
+    write("pairs.jsonl", {"instruction": "", "output": "a"}, {"instruction": "b", "output": ""})
     assert [question.turns for question in prompt_sets.load_questions("pairs.jsonl", Path())] == [("b",)]
     assert "skipped 1 conversation" in capsys.readouterr().err
 

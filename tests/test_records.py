@@ -38,6 +38,12 @@ LAYOUTS = {
     "chosen": ({"prompt": "Q", "chosen": "A", "rejected": "bad"}, QA),
     "chosen whole": ({"prompt": "Q", "chosen": QA, "rejected": chat("Q", "bad")}, QA),
     "chosen alone": ({"chosen": TWO, "rejected": chat("Q", "bad")}, TWO),
+    "chosen repeats the last turn": ({"prompt": TWO[:3], "chosen": QA}, TWO),
+    "chosen is empty": ({"messages": QA, "chosen": None, "answer": "42"}, QA),
+    "empty lists": ({"instruction": "Q", "output": "A", "history": [["", ""]], "images": []}, QA),
+    "an answer in JSON": ({"instruction": "Q", "output": json.dumps(TWO)}, chat("Q", json.dumps(TWO))),
+    "a prompt that begins as JSON": ({"prompt": '[{"value": 1}]?', "completion": "A"}, chat('[{"value": 1}]?', "A")),
+    "an answer with a role": ({"prompt": "Q", "completion": [{"role": "CEO"}]}, chat("Q", '[{"role": "CEO"}]')),
     "chosen after turns": (
         {
             "conversations": [{"from": "human", "value": "Q"}],
@@ -81,12 +87,13 @@ def test_only_good_answers_are_learned_and_the_rest_are_counted(capsys):
         {"messages": chat("Q", "good0", "Q", "bad"), "label": "False"},
         {"messages": unweighted},
         {"instruction": "Q", "output": "bad", "kto_tag": False},
+        {"instruction": "Q", "output": "bad", "label": None, "kto_tag": False},
         {"prompt": "Q", "chosen": "good2", "rejected": "bad"},
     ]
     assert learned(*rows) == "|good0|good1|good2|"
     said = capsys.readouterr().err
     assert (
-        "skipped 4 answer(s) marked as bad or unweighted; skipped 1 rejected answer(s)" in said and "field" not in said
+        "skipped 5 answer(s) marked as bad or unweighted; skipped 1 rejected answer(s)" in said and "field" not in said
     )
 
 
@@ -102,8 +109,8 @@ def test_what_is_not_used_is_named_or_counted(capsys):
     said = capsys.readouterr().err
     assert "skipped 3 conversation(s)" in said and "field(s) id, label, messages.name, messages.weight" in said
     assert "left out the reasoning of 1 answer(s)" in said
-    with pytest.raises(UserError, match="line 1 has a history that is not"):
-        learned({"instruction": "Q", "output": "A", "history": ["Q0", "A0"]})
+    assert learned({"instruction": "Q", "output": "A", "history": "A smoker"}) == "|A|"
+    assert "field(s) history" in capsys.readouterr().err
 
 
 def test_values_that_are_not_strings():
@@ -154,6 +161,39 @@ def test_the_header_is_found_among_parsed_rows(table):
 def test_an_ambiguous_table_gets_a_message(name, table, message):
     with pytest.raises(UserError, match=message):
         read(save(name, table.encode()))
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("a.tsv", "id\ttext", "x\t{}"),
+        ("a.tsv", "text", "{}"),
+        ("a.csv", "id;text", "x;{}"),
+        ("a.csv", "id,text", 'x,"{}"'),
+    ],
+)
+def test_a_text_that_lists_the_name_of_a_column_is_no_header(name, header, row):
+    texts = ["First", "Audio, text, and video", "Last"]
+    if "," in header:
+        texts[1] = "Audio; text; video"
+    Path(name).write_text("\n".join([header, *map(row.format, texts)]))
+    assert [record["text"] for _, record in records.read_records(Path(name), ["text"])] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("menu.json", '{"id": 1,\n "label": "Open"}'), ("tasks.json", '[{"label": 1} // ]'), ("t.csv", "x,label\n1,2,3")],
+)
+def test_a_label_alone_does_not_make_a_data_set_of_a_file_among_source_code(name, text):
+    Path("code").mkdir()
+    Path("code/main.py").write_text("pass")
+    Path("code", name).write_text(text)
+    assert sorted(read("code")) == sorted(["pass", text])
+
+
+def test_a_list_of_texts_is_a_prompt_of_several_turns():
+    Path("a.jsonl").write_text(json.dumps({"prompt": ["a", "b"]}))
+    assert load_questions("a.jsonl", Path())[0].turns == ("a", "b")
 
 
 def test_the_named_column_is_read_whatever_the_others_hold():
