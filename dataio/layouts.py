@@ -175,12 +175,9 @@ class RecordReader:
             asked = asked if isinstance(asked, list) else [asked]
             if not all(isinstance(turn, str) for turn in asked):
                 return None
-            turns = [{"role": "user", "content": Verbatim(turn)} for turn in asked]
+            turns: list[dict[str, Any]] = [{"role": "user", "content": Verbatim(turn)} for turn in asked]
         elif any(not is_empty(values.get(name)) for name in CONVERSATIONS) and not (self.prompts_only and bare):
-            listed = fields.take(*CONVERSATIONS)
-            listed = parse_json(listed, where) if isinstance(listed, str) else listed  # as in a table's cell
-            listed = [listed] if isinstance(listed, dict) else listed
-            turns = listed if is_list_of(listed, "role", "from") else []
+            turns = listed_turns(fields.take(*CONVERSATIONS), where)
             if turns[-1:] and plain_role(turns[-1]) != "assistant" or not is_empty(values.get("chosen")):
                 turns = self.answered(turns, fields)
         elif fields.has(*QUESTIONS) and (self.prompts_only or fields.has(*ANSWERS)):
@@ -266,6 +263,13 @@ def unpacked(value: object) -> object:
         with suppress(UserError):
             return parse_json(value, "")
     return value
+
+
+def listed_turns(value: Any, where: str) -> list[dict[str, Any]]:
+    """The field is meant to hold messages, so here a text that is not JSON is an error."""
+    listed: Any = parse_json(value, where) if isinstance(value, str) else value
+    listed = [listed] if isinstance(listed, dict) else listed
+    return listed if is_list_of(listed, "role", "from") else []
 
 
 def messages_in(value: Any) -> list[dict[str, Any]]:

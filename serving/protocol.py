@@ -124,6 +124,6 @@ def parse(kind: type[B], data: bytes) -> B:
         body.stream_options.refuse_the_rest("stream_options.")
     for number, message in enumerate(getattr(body, "messages", ())):
         message.refuse_the_rest(f"messages.{number}.")
-        for place, part in enumerate(message.content if isinstance(message.content, list) else ()):
-            part.refuse_the_rest(f"messages.{number}.content.{place}.")
+        for index, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            part.refuse_the_rest(f"messages.{number}.content.{index}.")
     return body
