@@ -268,6 +268,10 @@ def test_reasoning_is_split_alike_however_the_text_is_cut():
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"logit_bias": {"5": 9}}, "logit_bias"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "x": 1}]}]},
+            "messages.0.content.0.x",
+        ),
         ({"draft": "mine.py"}, "draft"),
         ({"verify": "mine.py"}, "verify"),
         ({"temperature": 2.5}, "temperature"),
