@@ -3,6 +3,7 @@
 python -m benchmarks.limits drafters      # --draft-length auto when every guess is poor
 python -m benchmarks.limits lengths       # ten times the output, and ten times the prompt
 python -m benchmarks.limits shared [MODEL DRAFT_MODEL]    # beside a busy process; a pair runs in int8
+python -m benchmarks.limits blocks MODEL  # what a block drafter of the published size costs beside it, in int8
 """
 
 import resource
@@ -19,7 +20,14 @@ from support.cli import run_script
 
 import torch
 
+from benchmarks.timing import seconds
+from config import DrafterConfig, SampleConfig
 from dataio import checkpoint
+from dataio.drafter_file import new_network
+from decoding.drafters import drafter_for
+from decoding.history import History
+from decoding.probabilities import probabilities
+from decoding.randomness import Randomness
 from evaluation.prompt_sets import STORIES
 from generate import Generator
 from model import DeepSeekFlashMini, draw_weights
@@ -105,12 +113,40 @@ def shared_cores(ckpt: str = "bundled", draft: str | None = None) -> None:
         print(f"{'--spec' if spec else 'plain'}: {shared / quiet:.2f} times as long beside a busy process")
 
 
+def blocks(ckpt: str) -> None:
+    """Five layers of random weights, and blocks of 16. Each round first reads the states of six accepted tokens."""
+    generator = Generator.load(ckpt, device="cpu", quantize="int8")
+    engine = generator.target_engine
+    network = new_network(DrafterConfig("dflash-published", block_size=16, draft_layers=5), generator.target_model)
+    drafter = drafter_for(generator.launcher.start_drafter(network.for_decoding()), engine, capacity=512)
+    prompt = (generator.tokenizer.encode(STORIES[0]) * 128)[:128]
+    history = History(prompt, 512, SampleConfig(), generator.tokenizer)
+    cache = engine.new_cache(512)
+    states = engine.step(prompt[:-1], cache, 0, drafter.taps).hidden
+    drafter.observe(states)
+
+    def plain_step() -> None:
+        probabilities(engine.step(prompt[:1], cache, 1, top=history.top).logits[0], history)
+
+    def block() -> None:
+        drafter.observe(states[:, :6])
+        list(drafter.propose(history, Randomness(0)))
+
+    laps = [(seconds(plain_step), seconds(block)) for _ in range(21)][1:]
+    step, drafts = map(statistics.median, zip(*laps, strict=True))
+    estimate = drafter.round_cost / engine.cost(1)
+    print(f"a step: {1e3 * step:.1f} ms; a block: {1e3 * drafts:.1f} ms, {drafts / step:.2f} of a step")
+    print(f"the engine's costs expect {estimate:.2f}")
+
+
 def main() -> None:
     match sys.argv[1:]:
         case ["drafters"]:
             drafters()
         case ["lengths"]:
             lengths()
+        case ["blocks", ckpt]:
+            blocks(ckpt)
         case ["shared", *models] if len(models) in (0, 2):
             shared_cores(*models)
         case _:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from decoding.engine import Candidates, States, TopK, as_batch, as_engine
+from decoding.engine import Candidates, Logits, Rows, States, TopK, as_batch, as_engine
 from decoding.guessing import PER_LOOKUP, GuessingDrafter, GuessPace
 from decoding.history import History
 from decoding.interfaces import Carry, Distribution, Drafter, Model
@@ -13,7 +13,7 @@ from decoding.lookup import Guess
 from decoding.pace import block_costs
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
-from zoo.blocks import BlockNetwork
+from zoo.blocks import BlockKernels, BlockNetwork
 
 
 class NgramDrafter(GuessingDrafter):
@@ -123,8 +123,21 @@ class BlockDrafter(Drafter):
         self.cache = carry(earlier.cache, self.cache, 1)  # `propose` needs at least one state to read
         self.unread = [states[:, self.cache.length :] for states in self.unread]
 
-    @torch.inference_mode()
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
+        kernels = self.network.kernels
+        for logits in self.on_kernels(kernels, history) if kernels else self.in_torch(history):
+            q = probabilities(logits, history)
+            yield rng.choose(q, len(history)), q
+
+    def on_kernels(self, kernels: BlockKernels, history: History) -> Rows:
+        if self.unread:
+            states = np.concatenate(self.unread, axis=1)
+            self.unread = []
+            kernels.remember(states, self.cache)
+        return kernels.logits(history.tokens[-1], self.cache, history.top)
+
+    @torch.inference_mode()
+    def in_torch(self, history: History) -> Iterator[Logits]:
         network = self.network
         cache = self.cache
         if self.unread:
@@ -138,9 +151,7 @@ class BlockDrafter(Drafter):
         # The head reads all the slots at once, unless each must first know the draft before it.
         for part in slots[0].split(1 if network.reads_drafts else self.longest, dim=1):
             states = network.given(part, as_batch(history.tokens[-1:], cache))
-            for logits in self.engine.head(states[0], history.top):
-                q = probabilities(logits, history)
-                yield rng.choose(q, len(history)), q
+            yield from self.engine.head(states[0], history.top)
 
 
 def drafter_for(loaded: Model | BlockNetwork, target: Model, capacity: int) -> ModelDrafter | BlockDrafter:

@@ -63,6 +63,7 @@ class Engine(Protocol):
     name: str
     cfg: Shape
     shares_passes: bool = False  # whether `step_many` is any faster than stepping in turn
+    most_drafts: int | None = None  # that `auto` may ask for, if a longer step would leave the engine's fast path
     precision: torch.dtype  # the type that its matrices are kept in
 
     def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:

@@ -32,7 +32,8 @@ class GuessPace(AutoPace):
 
     def __init__(self, target: Model, draft_cost: float) -> None:
         super().__init__(target, draft_cost + PER_DRAFT, longest=self.LONGEST)
-        self.passes = round_costs(target, PER_DRAFT, 0.0, self.LONGEST)  # the time spent on guessing is counted apart
+        self.longest = len(self.costs) - 1
+        self.passes = round_costs(target, PER_DRAFT, 0.0, self.longest)  # the time spent on guessing is counted apart
         self.tried: Counter[tuple[str, int]] = Counter()
         self.hits: defaultdict[tuple[str, int], float] = defaultdict(float)
         self.balance = self.CREDIT * self.passes[0]
@@ -58,7 +59,7 @@ class GuessPace(AutoPace):
         """Whether one more draft with this chance is worth verifying, and `cost` to make."""
         n = len(self.sent)
         saving = self.all_kept * chance * self.time / self.tokens
-        return n < self.LONGEST and saving > self.passes[n + 1] - self.passes[n] + cost
+        return n < self.longest and saving > self.passes[n + 1] - self.passes[n] + cost
 
     def send(self, guess: Guess) -> None:
         self.sent.append(guess)
@@ -66,7 +67,7 @@ class GuessPace(AutoPace):
         self.expected += self.all_kept
 
     def next_length(self) -> int:
-        return self.LONGEST if self.balance >= 0 else 0
+        return self.longest if self.balance >= 0 else 0
 
     def update(self, round: Round) -> None:
         self.balance += self.allowance

@@ -52,6 +52,7 @@ class AutoPace:
     FIRST_TRIAL = 2.0  # plain steps; a trial that costs no more than this is made at once
 
     def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
+        longest = min(longest, as_engine(target).most_drafts or longest)
         self.costs = round_costs(target, draft_cost, round_cost, longest)
         self.accepted = 0.0
         self.judged = 0.0
@@ -155,7 +156,9 @@ def step_cost(model: Model, tokens: int, mtp: bool = False, n_logits: int | None
 
 
 def block_costs(network: BlockNetwork, target: Model) -> tuple[float, float]:
-    """Of a block drafter's pass, which always runs in torch, and of each draft that the target's head reads from it."""
+    """Of a block drafter's pass, and of each draft that the target's head reads from it."""
+    if network.kernels:
+        return network.kernels.cost(), 0.0
     prices = torch_prices(network.mask_embedding.device)
     size = network.cfg.block_size
     block = prices.cost(network.n_layers, network.n_layers * network.weights_per_layer, size)

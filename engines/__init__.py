@@ -25,6 +25,7 @@ from support.devices import pick_device
 from support.settings import is_out_of_memory
 from zoo.blocks import BlockNetwork
 from zoo.llama import Llama
+from zoo.published_dflash import PublishedDFlash
 
 COMPILE_SECONDS = 15  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
 BRIEF_SECONDS = 1.2  # a job this long on model.py ends about as soon as if the cached kernels were loaded for it
@@ -72,6 +73,7 @@ class Launcher:
         self.name = name or ("fused" if device.type == "cpu" and attn is None else "torch")
         self.may_compile = True
         self.draft_as_stored = False
+        self.target_engine: Engine | None = None
         self.other_tokenizers: dict[str, Tokenizer] = {}  # of the draft models that do not share the target's
 
     def start_target(self, model: LanguageModel, job: Job | None = None) -> Engine:
@@ -86,6 +88,7 @@ class Launcher:
                 self.name = "torch"
         engine = self.start(model, int8=bool(self.quantize))
         self.name = engine.name
+        self.target_engine = engine
         return engine
 
     def open_drafter(self, name: str, tokenizer: Tokenizer, target: LanguageModel) -> Engine | BlockNetwork:
@@ -101,11 +104,25 @@ class Launcher:
             raise UserError(f"{cause}; use a smaller drafter, or --draft ngram") from None
 
     def start_drafter(self, drafter: LanguageModel | BlockNetwork) -> Engine | BlockNetwork:
-        """A block drafter runs in torch. A large draft model is rounded unasked, which changes only its guesses."""
+        """A large draft model or a published block drafter is rounded unasked, which changes only its guesses."""
         if isinstance(drafter, BlockNetwork):
+            if isinstance(drafter, PublishedDFlash) and self.name == "fused":
+                self.give_kernels(drafter)
             return drafter
         int8 = isinstance(drafter, Llama) and not self.draft_as_stored
         return self.start(drafter.to(self.device), int8, who=" for the drafter")
+
+    def give_kernels(self, network: PublishedDFlash) -> None:
+        from engines.check import checked_blocks
+        from engines.jit import compiling
+
+        try:
+            with compiling(allowed=self.may_compile):
+                network.kernels = checked_blocks(network, not self.draft_as_stored, self.target_engine)
+        except NotCompiled:
+            note("using the torch engine for the drafter; add --engine fused once to compile the much faster default")
+        except ModelEdited as edit:
+            note(f"using the torch engine for the drafter, as {edit}")
 
     def start(self, model: LanguageModel, int8: bool, who: str = "") -> Engine:
         has_mla = isinstance(model, DeepSeekFlashMini)

@@ -4,18 +4,21 @@ It is always an unrounded engine that is compared, as int8 would hide a small ed
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from decoding.engine import Engine, TorchEngine
 from engines.errors import ModelEdited
+from engines.fused_blocks import FusedBlocks
 from engines.fused_deepseek import FusedDeepSeek
 from engines.fused_llama import FusedLlama
 from model import DeepSeekFlashMini, MoE
 from zoo.comparison import disagreement, nudged, tolerance
 from zoo.llama import Llama
-from zoo.stock import changed_weights, probe_llama
+from zoo.published_dflash import PublishedDFlash, new_layout, read_layout, weight_shapes
+from zoo.stock import changed_weights, fixed_weight, probe_llama
 
 FAR = 4096  # tokens of context, at most, that the second step of a trial has behind it
 TRIALS = 3
@@ -40,6 +43,27 @@ def checked_llama(model: Llama, int8: bool) -> FusedLlama:
     if differs(FusedLlama(probe), probe, seed=0):
         raise ModelEdited("zoo/llama.py gives other logits than the fused kernels")
     return FusedLlama(model, int8)
+
+
+@torch.no_grad()
+def checked_blocks(network: PublishedDFlash, int8: bool, target: Engine | None) -> FusedBlocks:
+    """Likewise with a narrow drafter of the same class, beside a narrow target."""
+    small_target = probe_llama(network.stack, n_layers=4)
+    cfg = replace(network.cfg, draft_layers=2)
+    layout = new_layout(cfg, small_target.cfg)
+    shape, taps, _ = read_layout(layout, small_target)
+    shapes = weight_shapes(shape, len(taps))
+    weights = {name: fixed_weight(name, size, 0.2).to(small_target.embed.dtype) for name, size in shapes.items()}
+    probe = type(network)(cfg, small_target, layout=layout, weights=weights)
+    states = fixed_weight("states", (1, 5, len(taps), shape.dim), 1.0)
+    slots = probe(torch.tensor([[1]]), torch.tensor([5]), probe.context_rows(states))
+    expected = small_target.with_logits(probe.given(slots, slots)[0], None)[1][0]
+    kernels = FusedBlocks(probe, int8=False)
+    cache = kernels.new_cache(5)
+    kernels.remember(states, cache)
+    if disagreement(np.asarray(kernels.logits(1, cache, None)), expected) > tolerance():
+        raise ModelEdited("zoo/published_dflash.py gives other logits than the fused kernels")
+    return FusedBlocks(network, int8, target)
 
 
 def differs_when_nudged(engine: FusedDeepSeek, model: DeepSeekFlashMini, seed: int) -> bool:

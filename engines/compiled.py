@@ -103,6 +103,7 @@ class FixedStep(NamedTuple):
 
 class Compiled(TorchEngine):
     name = "compiled"
+    most_drafts = BLOCK - 1
     backend: str | Callable[..., object] = "inductor"
 
     def __init__(self, model: LanguageModel, device: torch.device, attn: str | None = None) -> None:

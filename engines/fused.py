@@ -13,7 +13,7 @@ from torch import Tensor
 from config import require
 from decoding.costs import Prices, step_size
 from decoding.engine import Candidates, Engine, Rows, TopK
-from engines.integer_simd import TILED, multiply_add, vnni
+from engines.integer_simd import multiply_add, pmaddubsw, portable, sdot, vnni
 from engines.jit import entry_point, inlined, kernel
 from engines.kernels import as_floats, from_sort_key, multiply, sort_key
 from engines.simd import LANES, all_below, load, splat
@@ -29,7 +29,13 @@ CACHED = Prices(step=20, token=15, layer=5, reading=3.7e-5, multiplying=2.2e-5)
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
 PER_BYTE = 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 1.15e-5 * 16 / LANES
-PER_INTEGER_PRODUCT = 0.88e-5 if TILED else (0.2e-5 if multiply_add is vnni else 0.5e-5) * 16 / LANES
+# Arm's is an estimate, from its count of instructions.
+PER_INTEGER_PRODUCT = {
+    vnni: 0.2e-5 * 16 / LANES,
+    pmaddubsw: 0.5e-5 if LANES == 16 else 0.88e-5,
+    sdot: 0.6e-5,
+    portable: 7e-5,
+}[multiply_add]
 
 
 @cache
@@ -123,6 +129,9 @@ class Fused(Engine):
             head = self.cfg.vocab_size * self.cfg.dim
             return CACHED.cost(layers, weights - head / 2, tokens)  # the cores share the head
         return prices_from_memory(size).cost(layers, weights, tokens)
+
+    def reading_cost(self, weights: int) -> float:
+        return weights * PER_BYTE * self.head_weights.itemsize
 
     def checked(self, taps: tuple[int, ...]) -> tuple[int, ...]:
         require(all(0 <= tap <= self.cfg.n_layers for tap in taps), f"taps must be from 0 to {self.cfg.n_layers}")

@@ -65,7 +65,7 @@ def attention(x: Array, w: Attention, layer: int, shape: Shape, rope: Array, row
     queries, absorbed = np.empty((s, h * (c + r)), f32), np.empty((s, c), f32)
     for head in range(h):
         rotate(q, head * (n + r) + n, 2, 1, rope)
-        blend(columns(q, head * (n + r), n), w.kv_up[layer, head, :n], absorbed)  # U_Kᵀ q_n
+        blend(columns(q, head * (n + r), n), n, w.kv_up[layer, head, :n], absorbed)  # U_Kᵀ q_n
         paste(queries, head * (c + r), absorbed, 0, c)
         paste(queries, head * (c + r) + c, q, head * (n + r) + n, r)
 

@@ -22,34 +22,53 @@ import torch.nn.functional as F
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
-from engines.integer_simd import GROUP, TILE, TILED, dot, dot_tile, load_group, round_group
-from engines.jit import inlined, kernel
-from engines.simd import LANES, LINE, fma, load, load_bfloat16, load_float, prefetch, splat, store, times
-from engines.threads import task
+from engines.integer_simd import GROUP, TILE, dot, dot_tile, load_group, round_group, round_weights
+from engines.jit import entry_point, inlined, kernel
+from engines.simd import LANES, LINE, as_weights, fma, load, load_bfloat16, load_float, prefetch, splat, store, times
+from engines.threads import task, wake_workers
 from support.devices import empty_weights
 
 SCALES_AT = 4  # bytes into a panel
 AHEAD = 6144  # bytes of weights that are asked for before they are needed
 BATCH = 32  # tokens that meet the weights together; their bytes must stay in the second-level cache
+ROUNDING_PARTS = 8
 HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(GROUP)] for i in range(GROUP)])
 
 
+@task
+def round_panels(part: int, parts: int, w: Array, out: Array) -> None:
+    groups = w.shape[1] // GROUP
+    weights_at = out.shape[1] - groups * GROUP * LANES
+    for number in range(len(out) * part // parts, len(out) * (part + 1) // parts):
+        panel = out[number]
+        rows = min(LANES, len(w) - number * LANES)
+        if rows < LANES:
+            panel[SCALES_AT:] = 0
+        for lane in range(rows):
+            for group in range(groups):
+                scale_at = SCALES_AT + 2 * (group * LANES + lane)
+                at = weights_at + group * GROUP * LANES + 4 * lane
+                round_weights(w, number * LANES + lane, group * GROUP, panel, scale_at, at)
+
+
+@entry_point
+def round_matrix(w: Array, out: Array) -> None:
+    round_panels(min(len(out), ROUNDING_PARTS), (w, out))
+
+
 def as_int8(tensor: torch.Tensor) -> Array:
-    """From matrices [..., rows, columns] to their panels."""
+    """From matrices [..., rows, columns] to their panels, about as fast as memory gives them."""
     *stack, rows, columns = tensor.shape
-    panels, groups = -(-rows // LANES), -(-columns // GROUP)
+    panels = -(-rows // LANES)
+    groups = -(-columns // GROUP)
     weights_at = -(-(SCALES_AT + 2 * groups * LANES) // LINE) * LINE
-    out = empty_weights((*stack, panels, weights_at + groups * GROUP * LANES), torch.int8)
-    out[..., :SCALES_AT] = torch.tensor([float(rows)]).view(torch.int8)
+    out = empty_weights((*stack, panels, weights_at + groups * GROUP * LANES), torch.int8).numpy()
+    w = as_weights(F.pad(tensor.detach(), (0, -columns % GROUP)) if columns % GROUP else tensor)
     for index in np.ndindex(*stack):
-        for part, packed in zip(tensor.detach()[index].split(8 * LANES), out[index].split(8), strict=True):  # in cache
-            part = F.pad(part.float(), (0, -columns % GROUP, 0, -len(part) % LANES)).view(-1, LANES, groups, GROUP)
-            part = part @ (HADAMARD / GROUP)
-            scales = (part.abs().amax(3, keepdim=True) / 127).clamp_min(1e-30).bfloat16()
-            whole = (part / scales).round_().clamp_(-127, 127).to(torch.int8)
-            packed[:, SCALES_AT:][:, : 2 * groups * LANES] = scales[..., 0].mT.reshape(len(part), -1).view(torch.int8)
-            packed[:, weights_at:] = whole.flatten(2).view(torch.int32).mT.reshape(len(part), -1).view(torch.int8)
-    return out.numpy()
+        wake_workers()
+        round_matrix(w[index], out[index])
+    out[..., :SCALES_AT] = np.array([rows], f32).view(np.int8)
+    return out
 
 
 @inlined
@@ -57,18 +76,30 @@ def count_rows(w: Array) -> int:
     return int(load_float(w, 0, 0))
 
 
+@task
+def round_tokens(part: int, parts: int, x: Array, whole: Array, scales: Array, totals: Array) -> None:
+    groups, tokens = scales.shape
+    padded = np.zeros((1, GROUP), f32)
+    for token in range(tokens * part // parts, tokens * (part + 1) // parts):
+        for group in range(groups):
+            source, row, column = x, token, group * GROUP
+            if column + GROUP > x.shape[1]:
+                for k in range(column, x.shape[1]):
+                    padded[0, k - column] = x[token, k]
+                source, row, column = padded, 0, 0
+            at = (group * tokens + token) * GROUP
+            scales[group, token], totals[group, token] = round_group(source, row, column, whole, at)
+
+
 @kernel
 def quantize(x: Array) -> tuple[Array, Array, Array]:
-    """The whole numbers [groups, tokens * GROUP] of x, and each group's scale and sum, [groups, tokens]."""
-    tokens, groups = len(x), (x.shape[1] + GROUP - 1) // GROUP
-    whole, padded = np.empty((groups, tokens * GROUP), np.int8), np.zeros((1, groups * GROUP), f32)
-    scales, totals = np.empty((groups, tokens), f32), np.empty((groups, tokens), np.int32)
-    for token in range(tokens):
-        for k in range(x.shape[1]):
-            padded[0, k] = x[token, k]
-        for group in range(groups):
-            at = (group * tokens + token) * GROUP
-            scales[group, token], totals[group, token] = round_group(padded, 0, group * GROUP, whole, at)
+    """The whole numbers [groups, tokens * GROUP] of x, and what `round_group` returns for each, [groups, tokens]."""
+    tokens = len(x)
+    groups = (x.shape[1] + GROUP - 1) // GROUP
+    whole = np.empty((groups, tokens * GROUP), np.int8)
+    scales = np.empty((groups, tokens), f32)
+    totals = np.empty((groups, tokens), np.int32)
+    round_tokens(tokens // BATCH, (x, whole, scales, totals))
     return whole, scales, totals
 
 
@@ -82,11 +113,9 @@ def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: A
     """One part of the panels. A group of weights stays in registers while every token meets it."""
     (groups, tokens), sums = scales.shape, np.empty((BATCH, LANES), f32)
     weights_at = w.shape[1] - groups * GROUP * LANES
-    batches = (tokens + BATCH - 1) // BATCH
-    for batch in range(batches):
-        first = tokens * batch // batches
-        count = tokens * (batch + 1) // batches - first
-        tiled = count - count % TILE if TILED else 0
+    for first in range(0, tokens, BATCH):
+        count = min(BATCH, tokens - first)
+        tiled = count - count % TILE if TILE > 1 else 0
         for panel in range(len(w) * part // parts, len(w) * (part + 1) // parts):
             for i in range(count):
                 store(sums, i, 0, splat(f32(0)))
@@ -98,7 +127,7 @@ def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: A
                     prefetch(w, panel, at + line + AHEAD)
                 scale = load_bfloat16(w, panel, SCALES_AT + 2 * group * LANES)
                 for i in range(0, tiled, TILE):
-                    products = dot_tile(whole, group, (first + i) * GROUP, load_group(w, panel, at))
+                    products = dot_tile(whole, group, (first + i) * GROUP, totals, first + i, load_group(w, panel, at))
                     for j in range(TILE):
                         add_scaled(sums, i + j, products[j], scale, scales[group, np.uintp(first + i + j)])
                 weights = load_group(w, panel, at)

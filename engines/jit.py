@@ -128,14 +128,14 @@ def uncounted(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 @intrinsic
-def floats_at(typing: Any, address: Any) -> Any:
-    """A pointer, from its address. Numba would take a list of arrays only by inspecting each of them at every call."""
-    pointer = numba.types.CPointer(numba.float32)
+def pointer_at(typing: Any, address: Any, like: Any) -> Any:
+    """To numbers of the array `like`'s type. Given a list of arrays, Numba would inspect each at every call."""
+    pointer = numba.types.CPointer(like.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(pointer))
 
-    return pointer(numba.int64), emit
+    return pointer(numba.int64, like), emit
 
 
 class Held:

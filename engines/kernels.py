@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import types
+from numba import from_dtype
 from numba.extending import overload
 from numpy import float32 as f32
 from numpy import ndarray as Array
@@ -20,20 +20,15 @@ from numpy import ndarray as Array
 from engines.int8 import count_rows, integer_matmul, quantize
 from engines.jit import inlined, kernel, spliced
 from engines.simd import LANES, LINE, fma, item_size, load, load_one, prefetch, splat, store, totals
+from engines.simd import as_weights as as_weights
 from engines.threads import task
 
 UNROLL = 64  # columns in one turn of a tile's loop
 PART_WORK = 2**17  # weights times tokens, below which a part costs more to hand out than it saves
 MOST_PARTS = 24
 AHEAD = 384  # bytes of weights that are asked for before they are needed
+ROWS_AHEAD = 32  # likewise, in `blend`
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
-
-
-def as_weights(tensor: torch.Tensor) -> Array:
-    """The same memory, in the types of simd.py."""
-    tensor = tensor.detach().contiguous()
-    bits = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype)
-    return (tensor.view(bits) if bits else tensor.float()).numpy()
 
 
 def as_floats(tensor: torch.Tensor) -> Array:
@@ -134,22 +129,23 @@ def matmul(part: int, parts: int, x: Array, w: Array, out: Array) -> None:
                     out[token, row] += x[token, at] * weight
 
 
-def by_weight_type(for_floats: Any, for_int8: Any) -> Any:
-    """A function of (w, ...) that is one or the other. Only the one that the weights need is compiled."""
+def by_type(dtype: Any, for_it: Any, otherwise: Any) -> Any:
+    """A function of (array, ...) that is one or the other. Only the one that the array's type needs is compiled."""
 
     def function(*args: Any) -> Any:
         raise NotImplementedError("only kernels can call this")
 
     overload(function, strict=False, inline="always")(
-        lambda w, *rest: for_int8 if w.dtype == types.int8 else for_floats
+        lambda array, *rest: for_it if array.dtype == from_dtype(np.dtype(dtype)) else otherwise
     )
     return function
 
 
-outputs = by_weight_type(lambda w: len(w), lambda w: count_rows(w))
-product = by_weight_type(
-    lambda w, x, out, parts: matmul(parts, (x, w, out)),
+outputs = by_type(np.int8, lambda w: count_rows(w), otherwise=lambda w: len(w))
+product = by_type(
+    np.int8,
     lambda w, x, out, parts: integer_matmul(parts, quantize(x) + (w, out)),
+    otherwise=lambda w, x, out, parts: matmul(parts, (x, w, out)),
 )
 
 
@@ -167,32 +163,42 @@ def linear(x: Array, w: Array) -> Array:
 
 
 @inlined
-def blend_tile(shares: Array, rows: Array, out: Array, line: int, k: int, n: int) -> None:
+def blend_tile(shares: Array, count: int, rows: Array, k: int, out: Array, at: int, line: int, n: int) -> None:
     """Four vectors of columns for n <= 3 lines, which share each load. As in `tile`, n is a constant."""
     zero, second, third = splat(f32(0)), line + min(1, n - 1), line + n - 1
     a = b = c = d = zero, zero, zero
-    for i in range(shares.shape[1]):
+    for i in range(count):
+        for at_line in range(0, 4 * LANES if line == 0 else 0, LINE // item_size(rows)):  # later lines find them cached
+            prefetch(rows, i + ROWS_AHEAD, k + at_line)
         three = splat(load_one(shares, line, i)), splat(load_one(shares, second, i)), splat(load_one(shares, third, i))
         a, b = fma3(three, load(rows, i, k), a), fma3(three, load(rows, i, k + LANES), b)
         c, d = fma3(three, load(rows, i, k + 2 * LANES), c), fma3(three, load(rows, i, k + 3 * LANES), d)
     for part, sums in enumerate((a, b, c, d)):
-        store(out, line, k + part * LANES, sums[0])
+        store(out, line, at + part * LANES, sums[0])
         if n > 1:
-            store(out, second, k + part * LANES, sums[1])
+            store(out, second, at + part * LANES, sums[1])
         if n > 2:
-            store(out, third, k + part * LANES, sums[2])
+            store(out, third, at + part * LANES, sums[2])
 
 
 @kernel
-def blend(shares: Array, rows: Array, out: Array) -> None:
-    """out = shares @ rows[: shares' width, : out's width]: for each line, a weighted sum of rows."""
-    count, (lines, width) = shares.shape[1], out.shape
-    tiled_width, zero = width - width % (4 * LANES), splat(f32(0))
+def blend_columns(shares: Array, count: int, rows: Array, k: int, out: Array, at: int) -> None:
+    """`blend` for the four vectors of columns from rows[:, k], into those from out[:, at]."""
+    lines = len(shares)
+    for line in range(0, lines - 2, 3):
+        blend_tile(shares, count, rows, k, out, at, line, 3)
+    for line in range(lines - lines % 3, lines):
+        blend_tile(shares, count, rows, k, out, at, line, 1)
+
+
+@kernel
+def blend(shares: Array, count: int, rows: Array, out: Array) -> None:
+    """out = shares[:, :count] @ rows[:count, : out's width]: for each line, a weighted sum of rows."""
+    lines, width = out.shape
+    tiled_width = width - width % (4 * LANES)
+    zero = splat(f32(0))
     for k in range(0, tiled_width, 4 * LANES):
-        for line in range(0, lines - 2, 3):
-            blend_tile(shares, rows, out, line, k, 3)
-        for line in range(lines - lines % 3, lines):
-            blend_tile(shares, rows, out, line, k, 1)
+        blend_columns(shares, count, rows, k, out, k)
     for line in range(lines):
         for k in range(tiled_width, width - LANES + 1, LANES):
             a = zero
@@ -273,8 +279,10 @@ def rotate(x: Array, first: int, stride: int, gap: int, rope: Array) -> None:
     """RoPE in place. Pair j of a row is at column first + j * stride, and `gap` further on."""
     for i in range(len(x)):
         for j in range(rope.shape[1]):
-            k, cos, sin = first + j * stride, rope[i, j, 0], rope[i, j, 1]
-            x[i, k], x[i, k + gap] = x[i, k] * cos - x[i, k + gap] * sin, x[i, k] * sin + x[i, k + gap] * cos
+            k = np.uintp(first + j * stride)
+            partner = k + np.uintp(gap)
+            cos, sin = rope[i, j, 0], rope[i, j, 1]
+            x[i, k], x[i, partner] = x[i, k] * cos - x[i, partner] * sin, x[i, k] * sin + x[i, partner] * cos
 
 
 @kernel
@@ -295,7 +303,7 @@ def attend(queries: Array, keys: Array, values: Array, out: Array, start: int, h
         matmul(1, (queries[first:last], keys, scores))
         for line in range(last - first):
             softmax(scores[line], start + (first + line) // heads + 1, f32(scale))
-        blend(scores, values, out[first:last])
+        blend(scores, scores.shape[1], values, out[first:last])
 
 
 @inlined

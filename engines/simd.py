@@ -8,18 +8,36 @@ NumPy has no bfloat16 and Numba no float16, so such weights travel as their bits
 for bfloat16, and int16 for float16. int8 has a product of its own, in int8.py.
 """
 
+import platform
 from typing import Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
+from numpy._core._multiarray_umath import __cpu_features__ as NUMPY_FEATURES
 
-FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+def host_features() -> str:
+    """LLVM does not report Arm's dot product on macOS or Linux, but NumPy asks the system for it."""
+    return codegen.get_host_cpu_features() + ",+dotprod" * bool(NUMPY_FEATURES.get("ASIMDDP"))
+
+
+FEATURES = host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDENS_FLOAT16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")  # in one instruction
 LANES = 16 if "+avx512f" in FEATURES else 8
 LINE = 64  # bytes that the cache fetches together
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS = ir.VectorType(FLOAT, LANES)
+
+
+def as_weights(tensor: torch.Tensor) -> np.ndarray:
+    """The same memory, in the types that are named above."""
+    tensor = tensor.detach().contiguous()
+    bits = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}.get(tensor.dtype)
+    return (tensor.view(bits) if bits else tensor.float()).numpy()
 
 
 class VectorType(types.Type):
@@ -46,13 +64,25 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 def widened(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
     """Load `lanes` numbers of any float type as float32."""
     floats, integers = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
-    stored = ir.VectorType(
-        {types.float32: FLOAT, types.int16: ir.HalfType()}.get(dtype, ir.IntType(dtype.bitwidth)), lanes
-    )
+    stored = floats if dtype == types.float32 else ir.VectorType(ir.IntType(16), lanes)
     value = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=1)
+    if dtype == types.float32:
+        return value
     if dtype == types.uint16:  # a bfloat16 is the upper half of a float32
         return builder.bitcast(builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats)
-    return builder.fpext(value, floats) if dtype == types.int16 else value
+    if WIDENS_FLOAT16:
+        return builder.fpext(builder.bitcast(value, ir.VectorType(ir.HalfType(), lanes)), floats)
+    # LLVM would call a library function that Numba lacks. So move the bits into place, and mend the exponent's bias.
+    bits = builder.shl(builder.sext(value, integers), integers([13] * lanes))
+    moved = builder.bitcast(builder.and_(bits, integers([-0x70002000] * lanes)), floats)
+    # The fence keeps the compiler from moving this huge factor to where it could overflow.
+    scaled = call(
+        builder, f"llvm.arithmetic.fence.v{lanes}f32", floats, builder.fmul(moved, floats([2.0**112] * lanes))
+    )
+    exponent = builder.and_(bits, integers([0x0F800000] * lanes))
+    is_finite = builder.icmp_signed("!=", exponent, integers([0x0F800000] * lanes))
+    not_finite = builder.bitcast(builder.or_(bits, integers([0x7F800000] * lanes)), floats)
+    return builder.select(is_finite, scaled, not_finite)
 
 
 def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
@@ -127,6 +157,27 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
         )
 
     return types.void(matrix, row, column, vector), emit
+
+
+@intrinsic
+def transpose(typing: Any, matrix: Any, row: Any, column: Any, out: Any, out_row: Any, out_column: Any) -> Any:
+    """The square of LANES rows and columns at matrix[row, column], transposed and as float32, into `out`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row_address(first: int, i: int) -> Any:
+            below = builder.add(args[first + 1], args[first + 1].type(i))
+            part = types.void(*signature.args[first:])
+            return address(context, builder, part, (args[first], below, args[first + 2]))
+
+        rows = [widened(builder, row_address(0, i), matrix.dtype, LANES) for i in range(LANES)]
+        zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+        for _ in range(LANES.bit_length() - 1):  # so many perfect shuffles of the square transpose it
+            pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+            rows = [shuffle(builder, a, b, half) for a, b in pairs for half in (zipped[:LANES], zipped[LANES:])]
+        for i, values in enumerate(rows):
+            builder.store(values, builder.bitcast(row_address(3, i), FLOATS.as_pointer()), align=4)
+
+    return types.void(matrix, types.intp, types.intp, out, types.intp, types.intp), emit
 
 
 @intrinsic

@@ -5,12 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import ENGINES, ODD, SHAPES, block_network, complete, generator_for, random_llama, random_model
+from helpers import (
+    ENGINES,
+    ODD,
+    SHAPES,
+    block_network,
+    complete,
+    constant_table,
+    generator_for,
+    random_llama,
+    random_model,
+)
 from torch._dynamo.testing import CompileCounter
 
 from checking.toys import toy_tokenizer
 from config import UserError
-from engines.compiled import Compiled
+from engines.compiled import BLOCK, Compiled
 
 TOKENS = toy_tokenizer(*"abcdefg")
 PARTS = [1, 11, 1, 2, 3, 9, 17, 1, 3]  # 48 in all, which fills the context
@@ -99,6 +109,20 @@ def test_nothing_compiles_once_a_request_has_begun(graphs, device):
         meta = complete(compiled, prompt, draft=draft, draft_length=draft and 3, **request)
         assert meta["ids"] == complete(plain, prompt, **request)["ids"] and meta["engine"] == "compiled"
     assert graphs.frame_count == len(compiled.model.steps) == 4
+
+
+@pytest.mark.parametrize("draft", ["ngram", "other"])
+def test_auto_keeps_a_round_within_the_compiled_shape(draft, graphs):
+    """Here every guess is sure and right, so on another engine rounds grow longer than that."""
+    model = random_llama(8)
+    model.head.zero_()
+    longest = {}
+    for engine in ("torch", "compiled"):
+        generator = generator_for(model, TOKENS, constant_table([1] + [0] * 6), engine=engine)
+        completion = generator.stream([1] * 9, draft=draft, temperature=0, min_tokens=39, max_new_tokens=39)
+        completion.finish()
+        longest[engine] = max(drafted for _, drafted, _ in completion.rounds)
+    assert longest["compiled"] == BLOCK - 1 < longest["torch"]
 
 
 @pytest.mark.slowest

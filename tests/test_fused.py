@@ -60,7 +60,7 @@ def test_blending_at_widths_that_fit_no_tile():
     blend = from_python(kernels.blend)
     for width, lines in itertools.product((3, 16, 32, 59, 64, 96, 131), range(1, 8)):
         shares, rows, out = torch.randn(lines, 7), torch.randn(9, width + 2), np.full((lines, width), np.nan, "f")
-        blend(shares.numpy(), rows.numpy(), out)
+        blend(shares.numpy(), 7, rows.numpy(), out)
         np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
 
 

@@ -1,6 +1,7 @@
 """DFlash drafters in their published layout, against transformers' implementation of the same network."""
 
 import json
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ import evaluate
 import export
 from config import UserError
 from dataio import checkpoint
+from decoding.prefix_cache import PrefixCache
 from generate import Generator
-from zoo.published_dflash import default_layer_ids
+from zoo.published_dflash import PublishedDFlash, default_layer_ids
 
 transformers = pytest.importorskip("transformers", minversion="5.27")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -96,9 +98,43 @@ def assert_drafts_as(theirs, target, generator, draft, monkeypatch):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_theirs_drafts_here_as_in_transformers(target, engine, monkeypatch):
-    theirs, generator = publish(), Generator.load("model", engine=engine, device="cpu")
+    theirs, generator = publish(), Generator.load("model", engine=engine, device="cpu", draft_as_stored=True)
     assert_drafts_as(theirs, target, generator, "drafter", monkeypatch)
     assert {weight.dtype for weight in generator.draft_models["drafter"].parameters()} == {torch.bfloat16}
+    assert bool(generator.draft_models["drafter"].kernels) == (engine == "fused")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_fused_engine_rounds_it_and_stays_exact_through_a_conversation(target, quantize, monkeypatch):
+    pytest.importorskip("numba")
+    publish()
+    generator = Generator.load("model", engine="fused", quantize=quantize, device="cpu")
+    in_torch = Generator.load("model", engine="torch", device="cpu")
+    first_rounds = []
+    for each in (generator, in_torch):
+        with monkeypatch.context() as patch:
+            first_rounds += islice(forced_rounds(patch, each, [3], [5, 6], draft="drafter", draft_length=3), 1)
+    rounded, exact = (np.array(q) for _, _, q, _ in first_rounds)
+    assert 1e-5 < np.abs(rounded - exact).sum(1).max() < 0.2
+    kernels = generator.draft_models["drafter"].kernels
+    assert kernels.precision == torch.int8
+    assert (kernels.layers.head_weights is generator.target_engine.head_weights) == bool(quantize)
+
+    prefix = PrefixCache(generator.target_engine)
+    for prompt in ("Hi", "Hi there", "Ho"):
+        meta = complete(generator, prompt, draft="drafter", draft_length=3, verify="match", prefix=prefix)
+        assert meta["drafted"] and meta["ids"] == complete(generator, prompt)["ids"]
+
+
+@pytest.mark.slow
+def test_an_edited_drafter_runs_as_it_is_written(target, monkeypatch, capsys):
+    pytest.importorskip("numba")
+    publish()
+    monkeypatch.setattr(PublishedDFlash, "given", lambda self, slots, previous: 2 * slots)
+    generator = Generator.load("model", engine="fused", device="cpu")
+    assert not generator.drafter("drafter", 8).network.kernels
+    assert "zoo/published_dflash.py gives other logits" in capsys.readouterr().err
 
 
 def test_ours_drafts_in_transformers_as_here(target, monkeypatch):

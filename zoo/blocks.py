@@ -13,7 +13,7 @@ The shape alphabet is model.py's, with n blocks of k slots.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +50,23 @@ def block_mask(anchors: Tensor, size: int, context: int) -> Tensor:
     return torch.cat([before, block_of[:, None] == block_of], dim=1)
 
 
+class BlockKernels(Protocol):
+    """A faster way to decode with a network than its own methods. engines/fused_blocks.py has one."""
+
+    precision: torch.dtype
+
+    def new_cache(self, capacity: int) -> Cache: ...
+
+    def remember(self, states: Any, cache: Cache) -> None:
+        """Add the rows for the target's states [1, s, taps, d]."""
+
+    def logits(self, anchor: int, cache: Cache, top: Any) -> Any:
+        """A row for each draft, as an engine gives them."""
+
+    def cost(self) -> float:
+        """Of both, in a round."""
+
+
 class BlockNetwork(nn.Module):
     """A subclass gives `remember`, `read` and `frequencies`, the speeds of its RoPE."""
 
@@ -58,6 +75,7 @@ class BlockNetwork(nn.Module):
     weights_per_layer: int
     layout: dict[str, Any] | None = None  # its config.json, if it has the published architecture
     reads_drafts = False  # whether `given` looks at the token before a slot
+    kernels: BlockKernels | None = None  # set by the engine that is to decode with it
 
     def __init__(
         self, cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...], mask_token: int | None = None
@@ -75,7 +93,7 @@ class BlockNetwork(nn.Module):
     @property
     def precision(self) -> torch.dtype:
         """The type of its matrices."""
-        return max(self.parameters(), key=torch.numel).dtype
+        return self.kernels.precision if self.kernels else max(self.parameters(), key=torch.numel).dtype
 
     def stored(self) -> Mapping[str, Tensor]:
         """What its file holds."""
@@ -106,6 +124,8 @@ class BlockNetwork(nn.Module):
         return torch.stack(self.remember(states.float(), self.rope(positions)))
 
     def new_cache(self, capacity: int) -> Cache:
+        if self.kernels:
+            return self.kernels.new_cache(capacity)
         with torch.no_grad():
             row = self.context_rows(self.mask_embedding.expand(1, 1, len(self.taps), -1))
         return Cache(row.new_empty(*row.shape[:-2], capacity, row.shape[-1]))

@@ -100,6 +100,7 @@ class PublishedDFlash(BlockNetwork):
             layout = new_layout(cfg, target.cfg)
         shape, taps, _ = read_layout(layout, target)
         super().__init__(cfg, target, taps, layout["dflash_config"]["mask_token_id"])
+        self.mask_token: int = layout["dflash_config"]["mask_token_id"]
         self.layout, self.n_layers, self.weights_per_layer = layout, shape.n_layers, shape.active_weights_per_layer
         shapes = weight_shapes(shape, len(taps))
         if weights is None:

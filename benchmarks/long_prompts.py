@@ -1,0 +1,107 @@
+"""Reading a long prompt, and decoding after it, beside llama-batched-bench. Also the 16-bit cache's perplexity.
+
+    python -m benchmarks.long_prompts --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int8 --text input.txt \\
+        --llama-cpp build/bin --gguf SmolLM2-1.7B-Instruct-Q4_K_M.gguf
+    python -m benchmarks.long_prompts --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int8 --text input.txt \\
+        --perplexity --lengths 256 4096
+"""
+
+import json
+import math
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from support.cli import Flags, run_script
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.llama_programs import LlamaCpp
+from config import LoadConfig, Settings, option, require
+from decoding.engine import Engine, TopK
+from generate import Generator
+
+NEW_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class LongConfig(Settings):
+    """The experiment."""
+
+    text: str = option("input.txt", "the prompts are cut from this file")
+    lengths: tuple[int, ...] = option((), "of the prompts, in tokens (default: 512 2048 4096)", nargs="+")
+    llama_cpp: str | None = option(None, "the folder with llama-batched-bench")
+    gguf: str | None = option(None, "its model")
+    perplexity: bool = option(False, "score windows of these lengths with either cache, and time nothing")
+    scored_tokens: int = option(4096, "for each length", min=1)
+
+
+def our_rates(engine: Engine, prompt: list[int]) -> tuple[float, float]:
+    """Tokens a second, in reading and in decoding. Like llama-batched-bench, it decodes given tokens."""
+    cache = engine.new_cache(len(prompt) + NEW_TOKENS)
+    top = TopK(1, engine.cfg.vocab_size)
+    began = time.perf_counter()
+    engine.step(prompt, cache, 1, top=top)
+    read = time.perf_counter()
+    for token in prompt[:NEW_TOKENS]:
+        engine.step([token], cache, 1, top=top)
+    return len(prompt) / (read - began), NEW_TOKENS / (time.perf_counter() - read)
+
+
+def peer_rates(cfg: LongConfig, length: int) -> tuple[float, float]:
+    flags = ["-m", cfg.gguf, "-t", torch.get_num_threads(), "-c", length + 256, "--output-format", "jsonl"]
+    sizes = ["-npp", length, "-ntg", NEW_TOKENS, "-npl", 1]
+    log = LlamaCpp(Path(str(cfg.llama_cpp))).run("llama-batched-bench", *flags, *sizes)
+    result = json.loads(next(line for line in log.splitlines() if '"speed_tg"' in line))
+    return result["speed_pp"], result["speed_tg"]
+
+
+def perplexity(engine: Engine, tokens: list[int], window: int, windows: int) -> float:
+    """Over the second half of each window, as llama-perplexity scores it."""
+    losses = []
+    for first in range(0, window * windows, window):
+        text = tokens[first : first + window]
+        logits = torch.as_tensor(engine.step(text[:-1], engine.new_cache(window), window // 2).logits)
+        losses.append(F.cross_entropy(logits, torch.tensor(text[-(window // 2) :])).item())
+    return math.exp(sum(losses) / windows)
+
+
+def compare_caches(generator: Generator, tokens: list[int], cfg: LongConfig) -> None:
+    from engines.fused_llama import FusedLlama
+
+    engine = generator.target_engine
+    require(isinstance(engine, FusedLlama), "--perplexity needs a Llama model on the fused engine")
+    assert isinstance(engine, FusedLlama)
+    print("| window | float32 cache | float16 cache | change |")
+    for window in cfg.lengths or (256, 4096):
+        scores = []
+        for cache_type in (torch.float32, torch.float16):
+            engine.cache_type = cache_type
+            scores.append(perplexity(engine, tokens, window, max(1, cfg.scored_tokens // window)))
+        print(f"| {window} | {scores[0]:.4f} | {scores[1]:.4f} | {scores[1] / scores[0] - 1:+.2%} |", flush=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags = Flags(__doc__, LongConfig, LoadConfig, argv=argv)
+    cfg = flags.build(LongConfig)
+    require(bool(cfg.llama_cpp) == bool(cfg.gguf), "give --llama-cpp and --gguf together")
+    require(Path(cfg.text).is_file(), f"--text {cfg.text} is not a file")
+    generator = Generator.load(**asdict(flags.build(LoadConfig)))
+    tokens = generator.tokenizer.encode(Path(cfg.text).read_text("utf-8-sig"))
+    if cfg.perplexity:
+        compare_caches(generator, tokens, cfg)
+        return
+    print("| prompt | reading | decoding |" + " llama.cpp, reading | llama.cpp, decoding | ratios |" * bool(cfg.gguf))
+    for length in cfg.lengths or (512, 2048, 4096):
+        require(length <= len(tokens), f"--text {cfg.text} has fewer than {length} tokens")
+        reading, decoding = our_rates(generator.target_engine, tokens[:length])
+        row = f"| {length} | {reading:.1f} | {decoding:.1f} |"
+        if cfg.gguf:
+            theirs = peer_rates(cfg, length)
+            row += f" {theirs[0]:.1f} | {theirs[1]:.1f} | {reading / theirs[0]:.2f}, {decoding / theirs[1]:.2f} |"
+        print(row, flush=True)
+
+
+if __name__ == "__main__":
+    run_script(main)
