@@ -16,8 +16,11 @@ The defaults below are for mtp. A block drafter's are --steps 1000 --batch-size 
 
 import hashlib
 import itertools
+import math
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,6 +36,7 @@ from config import (
     DataConfig,
     DistillConfig,
     DrafterConfig,
+    SampleConfig,
     TrainConfig,
     UserError,
     flag,
@@ -45,24 +49,35 @@ from dataio.prompts import parse_template_options
 from dataio.tokenizer import Tokenizer
 from dataio.tokens import Corpus, thinned, valid_batches
 from decoding.completion import Completion
+from decoding.costs import step_size
+from decoding.drafters import drafter_for
+from decoding.interfaces import Drafter
 from decoding.randomness import Randomness
-from engines import Job
+from engines import Job, has_numba
 from evaluation.prompt_sets import load_questions, request_for
 from generate import Generator
 from generation.batch import Order
 from model import DeepSeekFlashMini
-from support.console import note
+from support.console import note, progress_bar
 from train import fit
-from training.block_run import BlockLoss
+from training.block_run import VALID_TOKENS, BlockLoss
 from training.draft_loss import TEMPERATURE, draft_loss
 from training.fast_loss import masked_mean
 from training.own_text import TOPICS, Texts, collect, token_counts, write_freely
 from training.report import Report, acceptance_report
+from training.run import Run
 from training.start import Start, require_same, sole_run
-from zoo.llama import LanguageModel
+from training.time_limit import affordable, reserve_time, writing_deadline
+from training.verdict import judge, note_break_even
+from zoo.blocks import BlockNetwork
+from zoo.llama import LanguageModel, Llama
 
 Prompt = str | list[str]  # alone, or after its system message
 PARALLEL = 16  # answers that the model writes at once, on an engine that gains by it
+LEAST_WINDOWS = 3  # of its own text, however little time there is
+LARGE = 50e6  # weights
+JUDGING = 0.1  # of the time that training took
+HEAD_VALID_TOKENS = 20_000
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
 
 
@@ -121,7 +136,8 @@ class DraftLoss(nn.Module):
     def validate(self, data: Corpus) -> Report:
         """Σ min(p, q) for each draft in a row, and the share of drafts that would be rejected."""
         overlaps, rows, window = torch.zeros(self.steps), torch.zeros(self.steps), self.model.cfg.max_seq_len
-        for windows in valid_batches(thinned(data.valid, 20_000, window), window, batch_size=2):
+        batches = list(valid_batches(thinned(data.valid, HEAD_VALID_TOKENS, window), window, batch_size=2))
+        for windows in progress_bar(batches, desc="validating", leave=False, delay=2):
             if windows.shape[1] > self.steps + 1:
                 for k, (p, logits, scored) in enumerate(self.drafted(windows.to(self.model.head.weight.device))):
                     overlaps[k] += torch.minimum(p, logits.softmax(-1))[scored].sum().item()
@@ -138,8 +154,10 @@ def write_own_text(
     prompts: Sequence[Prompt] = ("",),
     limit: int | None = None,
     template_options: dict[str, object] | None = None,
+    temperature: float = SampleConfig.temperature,
+    deadline: float = math.inf,
 ) -> None:
-    """The text that a drafter meets in use is the model's own."""
+    """The text that a drafter meets in use is the model's own. At the `deadline`, a few windows are enough."""
     tokenizer = generator.tokenizer
     length = min(limit or generator.context, generator.context)
     answers: Iterator[Completion] | None = None
@@ -148,12 +166,14 @@ def write_own_text(
         prompt = prompts[sample % len(prompts)]
         system, text = ("", prompt) if isinstance(prompt, str) else prompt
         request = request_for("", (text,), [], bool(tokenizer.chat_template), system)
-        return Order(request, sample, {"seed": seed, "max_new_tokens": length, "template_options": template_options})
+        sampling = {"seed": seed, "max_new_tokens": length, "temperature": temperature}
+        return Order(request, sample, {**sampling, "template_options": template_options})
 
     def write(sample: int, lacking: int) -> Texts:
         nonlocal answers
         if not any(prompts):
-            return write_freely(generator.target_model, tokenizer, lacking, Randomness(seed, sample), length)
+            rng = Randomness(seed, sample)
+            return write_freely(generator.target_model, tokenizer, lacking, rng, length, temperature, deadline)
         if answers is None:  # no more at once than could be needed
             parallel = min(PARALLEL, -(-lacking // length)) if generator.target_engine.shares_passes else 1
             answers = generator.stream_many(map(order, itertools.count(sample)), parallel)
@@ -161,11 +181,33 @@ def write_own_text(
         ids = (meta["prompt_ids"] + meta["ids"])[len(tokenizer.encode("", bos=True)) :]
         return [(ids[:-1] if meta["finish_reason"] == "eos" else ids, meta["tokens"])]
 
-    collect(write, tokenizer, n_tokens, path)
+    def in_time(written: int) -> bool:
+        return written < LEAST_WINDOWS * length or time.perf_counter() < deadline
+
+    collect(write, tokenizer, n_tokens, path, in_time)
+
+
+def rounded_teacher(start: Start, model: LanguageModel, tokenizer: Tokenizer) -> Generator | None:
+    """On a CPU, a large model writes and is read several times as fast in int8. That changes only what is guessed."""
+    if start.dist.device.type != "cpu" or not is_large(model) or not has_numba():
+        return None
+    generator = Generator(model, tokenizer, "cpu")
+    generator.target_engine = generator.launcher.start(model, int8=True)
+    return generator
+
+
+def is_large(model: LanguageModel) -> bool:
+    return isinstance(model, Llama) and step_size(model.cfg)[1] > LARGE
 
 
 def load_text(
-    start: Start, model: LanguageModel, tokenizer: Tokenizer, cfg: TrainConfig, window: int, reach: int
+    start: Start,
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    cfg: TrainConfig,
+    window: int,
+    reach: int,
+    teacher: Generator | None = None,
 ) -> Corpus:
     """--data, or else a file of the model's writing, named after all that it depends on so that it is written once."""
     start.require_memory(4 * cfg.batch_size * window * model.cfg.vocab_size)  # the target's probabilities alone
@@ -184,15 +226,23 @@ def load_text(
                 note(f"{count:,} prompt(s) have several turns, and the model answers only the first")
         start.settle(own_prompts=prompts)  # so that a resumed run can write a lost or damaged file again
     if "own_prompts" in start.task and "data" not in start.flags.values:
-        prompts, n_tokens = start.task["own_prompts"], start.task["own_tokens"]
-        identity = (fingerprint(model), prompts, n_tokens, cfg.seed, window, *options.items())
+        prompts = start.task["own_prompts"]
+        temperature = start.task["own_temperature"]
+        unusual = options if temperature == SampleConfig.temperature else options | {"own_temperature": temperature}
+        identity = (fingerprint(model), prompts, start.task["own_tokens"], cfg.seed, window, *unusual.items())
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
+        n_tokens = start.task.get("written_tokens", start.task["own_tokens"])
         with start.dist.main_first():
             if start.dist.is_main and not (path.exists() and sum(token_counts(path)) >= n_tokens):
                 engine, job = None if any(prompts) else "torch", Job(requests=n_tokens, tokens=1)
-                generator = Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
-                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options)
+                generator = teacher or Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
+                began = time.perf_counter()
+                deadline = writing_deadline(start, cfg.minutes)
+                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline)
+                if "own_tokens" in start.flags.values:
+                    start.began += time.perf_counter() - began
+        start.settle(written_tokens=min(n_tokens, sum(token_counts(path))))
         start.source = replace(start.source, data=(str(path),))
         options = {}  # that text is laid out already
     data = start.load_text(window, tokenizer, template_options=options)
@@ -211,10 +261,43 @@ def check_flags(flags: Flags, kind: str) -> None:
     }
     for name in sorted(flags.values.keys() & set().union(*uses.values()) - uses[kind]):
         require(False, f"{flag(name)} does nothing for --drafter {kind}; leave it out")
-    for name in sorted(flags.values.keys() & {"own_tokens", "prompts"}):
+    for name in sorted(flags.values.keys() & {"own_tokens", "own_temperature", "prompts"}):
         require("data" not in flags.values, f"give --data or {flag(name)}, not both")
     for name in sorted(flags.values.keys() & {"text_field", "encoding", "raw"}):
         require("data" in flags.values or "resume" in flags.values, f"{flag(name)} describes --data; give that too")
+
+
+def as_users_decode(model: LanguageModel, tokenizer: Tokenizer, device: torch.device) -> Generator:
+    """On the engine that generate.py would choose. Only a large model is worth waiting for its kernels."""
+    job = None if is_large(model) else Job(1, SampleConfig.max_new_tokens, prefers_model_py=True)
+    return Generator(model, tokenizer, device, job=job)
+
+
+def fit_and_judge(
+    start: Start, run: Run, objective: nn.Module, validate: Callable[[Corpus], Report], model: LanguageModel
+) -> None:
+    """Says what the drafter must reach, trains it, and says whether it pays."""
+    tokenizer = run.data.tokenizer
+    device = start.dist.device
+    generator = as_users_decode(model, tokenizer, device)
+    drafter: Drafter
+    if isinstance(run.model, BlockNetwork):
+        longest = run.model.cfg.block_size - 1
+        drafter = drafter_for(generator.launcher.start_drafter(copy(run.model)), generator.target_engine, capacity=1)
+    else:
+        longest = run.task["unroll"]
+        drafter = generator.drafter("mtp", capacity=1)
+    note_break_even(generator, drafter, longest)
+    if is_large(model) and generator.target_engine.name == "fused" and run.task["drafter"] in ("dflash", "lora-inject"):
+        note("hint: this kind runs in torch; --drafter dflash-published runs on the fused kernels, and costs far less")
+
+    def judge_best(draft: str) -> str | None:
+        best = as_users_decode(open_model(run.out / "best.pt")[0], tokenizer, device) if draft == "mtp" else generator
+        return judge(best, draft, longest, run.data.valid, run.task["own_temperature"], JUDGING * run.at.seconds)
+
+    run.judge = judge_best
+    reserve_time(start, run)
+    fit(run, objective, validate, score="val_reject")
 
 
 def fit_head(start: Start, options: DistillConfig) -> None:
@@ -229,7 +312,8 @@ def fit_head(start: Start, options: DistillConfig) -> None:
     data.prompt, data.description = contents["prompt"], contents["trained_on"]
     model.requires_grad_(False).mtp.requires_grad_(True)
     objective = DraftLoss(model, unroll, cfg)
-    fit(start.run(model, data, cfg), objective, objective.validate, score="val_reject")
+    run = start.run(model, data, cfg)
+    fit_and_judge(start, run, objective, lambda data: objective.validate(affordable(run, HEAD_VALID_TOKENS)), model)
 
 
 def fit_block_drafter(start: Start, options: DistillConfig) -> None:
@@ -257,14 +341,16 @@ def fit_block_drafter(start: Start, options: DistillConfig) -> None:
     require(not holds_model, f"--out {start.out} holds the model itself; choose another folder")
     start.settle(max_seq_len=shape.max_seq_len)
     start.task["target"] = str(place) if place.exists() else name
-    data = load_text(start, model, tokenizer, cfg, window, shape.block_size)
-    run, objective = start.run(network.requires_grad_(True), data, cfg), BlockLoss(network)
+    teacher = rounded_teacher(start, model, tokenizer)
+    data = load_text(start, model, tokenizer, cfg, window, shape.block_size, teacher)
+    run = start.run(network.requires_grad_(True), data, cfg)
+    objective = BlockLoss(network, teacher.target_engine if teacher else None)
 
     def validate(data: Corpus) -> Report:
         run.save(f"step-{run.at.step:06}.pt")  # for evaluate.py to compare
-        return objective.validate(data)
+        return objective.validate(affordable(run, VALID_TOKENS))
 
-    fit(run, objective, validate, score="val_reject")
+    fit_and_judge(start, run, objective, validate, model)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -277,6 +363,7 @@ def main(argv: list[str] | None = None) -> None:
     with sole_run(options):
         start = Start(flags, options, "distill.py")
         start.settle(drafter=kind, own_tokens=options.own_tokens, prompts=options.prompts, init=options.init)
+        start.settle(own_temperature=options.own_temperature)
         start.settle(template_option=list(options.template_option), template_options=parse_template_options(options))
         check_flags(flags, start.task["drafter"])
         (fit_head if start.task["drafter"] == "mtp" else fit_block_drafter)(start, options)

@@ -1,5 +1,7 @@
 """Text that the target writes, for a drafter to learn from."""
 
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import groupby
@@ -35,14 +37,19 @@ def token_counts(path: Path) -> list[int]:
     return [record["tokens"] for record in recover_lines(path, len(records))]
 
 
-def collect(write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: int, path: Path) -> None:
-    """Call `write(texts so far, tokens lacking)` until there is enough. After an interruption this carries on."""
+def collect(
+    write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: int, path: Path, in_time: Callable[[int], bool]
+) -> None:
+    """Call `write(texts so far, tokens lacking)` until there is enough, or `in_time(tokens so far)` no longer holds.
+
+    After an interruption this carries on.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):  # where earlier versions left unfinished writing
         path.with_name(path.name + ".partial").replace(path)
     counts = token_counts(path)
     with progress_bar(desc="writing text", total=n_tokens, initial=sum(counts)) as bar:
-        while (lacking := n_tokens - sum(counts)) > 0:
+        while (lacking := n_tokens - sum(counts)) > 0 and in_time(sum(counts)):
             texts = write(len(counts), lacking)
             for number, (ids, count) in enumerate(texts, start=1):
                 text = tokenizer.inner.decode(ids, skip_special_tokens=False)  # a template's tokens stay
@@ -52,11 +59,19 @@ def collect(write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: 
 
 
 @torch.inference_mode()
-def write_freely(model: LanguageModel, tokenizer: Tokenizer, n_tokens: int, rng: Randomness, limit: int) -> Texts:
+def write_freely(
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    n_tokens: int,
+    rng: Randomness,
+    limit: int,
+    temperature: float = SampleConfig.temperature,
+    deadline: float = math.inf,
+) -> Texts:
     """Texts that need no prompt are all as long as each other at every step, so many can be written at once."""
     count = max(1, min(-(-n_tokens // limit), 128, 2**31 // model.new_cache(limit).rows.nbytes))
     cache, bos = model.new_cache(limit, count), tokenizer.encode("", bos=True)
-    history = History(bos, limit, SampleConfig(), tokenizer)  # one serves all, as the default sampling has no penalties
+    history = History(bos, limit, SampleConfig(temperature=temperature), tokenizer)  # with no penalties, one serves all
     # Left to itself, a model nearly always opens with one kind of text. A random token leads into every kind.
     rows = [[*bos, rng.choose(np.ones(tokenizer.vocab_size), len(bos))] for _ in range(count)]
     for _ in progress_bar(range(limit - len(bos)), desc=f"{count} texts at once", leave=False):
@@ -64,6 +79,8 @@ def write_freely(model: LanguageModel, tokenizer: Tokenizer, n_tokens: int, rng:
         logits = model.forward_trunk(unread, cache, n_logits=1)[1].transpose(0, 1)
         for row, scores in zip(rows, fetch(logits, history.top), strict=True):
             row.append(rng.choose(probabilities(scores, history), len(row)))
+        if time.perf_counter() > deadline:
+            break
     breaks = {*tokenizer.eos_ids, *bos}
     runs = [(ended, list(ids)) for row in rows for ended, ids in groupby(row, breaks.__contains__)]
     return [(ids, len(ids)) for ended, ids in runs if not ended] or [([], count * limit)]

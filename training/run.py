@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -70,6 +70,7 @@ class Run:
         self.signalled = False  # whether this process has been asked to stop
         self.paused = False
         self.overfitting = False
+        self.judge: Callable[[str], str | None] | None = None  # see verdict.py
 
     @property
     def tokens(self) -> int:
@@ -82,7 +83,8 @@ class Run:
     def progress(self, ahead: float = 0.0) -> float:
         """From 0 to 1, by steps (`ahead` steps from now) or by the clock."""
         if self.cfg.minutes:
-            return (self.at.seconds + ahead * self.at.seconds / max(1, self.at.step)) / (60 * self.cfg.minutes)
+            seconds = 60 * self.cfg.minutes - self.task.get("reserved_seconds", 0)  # see time_limit.py
+            return (self.at.seconds + ahead * self.at.seconds / max(1, self.at.step)) / max(seconds, 1e-9)
         return (self.at.step + ahead) / (self.cfg.steps or 1)
 
     @contextmanager
@@ -153,10 +155,15 @@ class Run:
             return f"paused after step {self.at.step}; continue with --resume --out {quoted(self.out.as_posix())}"
         best = (self.out / "best.pt").as_posix()
         target = self.task.get("target")
-        flags = ["--ckpt", target, "--draft", best] if target else ["--ckpt", best, "--spec"]
+        draft = best if target else "mtp"
+        winner = self.judge(draft) if self.judge and self.dist.is_main else draft
+        flags = ["--ckpt", target or best]
+        if winner:
+            flags += ["--spec"] if winner == "mtp" else ["--draft", winner]
         flags += ["--chat"] * bool(self.data.tokenizer.chat_template)
         command = " ".join([as_installed("python generate.py"), *map(quoted, flags)])
-        return f"best {score} {self.at.best:.3f}; try: {command}"
+        advice = "try" if winner == draft else f"it is saved in {best}; until it has trained longer, prefer"
+        return f"best {score} {self.at.best:.3f}; {advice}: {command}"
 
     def state(self) -> dict[str, Any]:
         return {

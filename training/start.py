@@ -5,6 +5,7 @@ saved there take the place of the defaults.
 """
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -58,6 +59,7 @@ def training_bytes(cfg: ModelConfig, batch_size: int) -> int:
 class Start:
     def __init__(self, flags: Flags, options: RunConfig, script: str) -> None:
         self.flags, self.options, self.out = flags, options, Path(options.out).expanduser()
+        self.began = time.perf_counter()
         self.dist = Distributed(options.device)
         if options.compile:
             require_compiler("--compile", self.dist.device)

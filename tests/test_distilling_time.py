@@ -1,0 +1,115 @@
+"""distill.py beside a real model: keeping to --minutes, the cheaper loss, and saying whether the drafter pays."""
+
+import json
+import re
+import time
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import ODD, block_network, byte_tokenizer, random_llama, random_model
+
+import distill
+import engines
+from dataio import checkpoint
+from decoding.engine import TorchEngine
+from training import block_run, verdict
+from training.block_run import BlockLoss
+
+USUAL = "--ckpt small.pt --drafter dflash --block-size 4 --prompts prompts.txt --device cpu --out run"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A token takes the model a tenth of a second, and a look at the clock a little, whatever the machine is doing."""
+    clock = SimpleNamespace(now=0.0)
+    looks = count()
+    model = random_model(ODD, vocab_size=257, max_seq_len=24)
+    checkpoint.write(checkpoint.pack(model, byte_tokenizer(), "Hi", "nothing"), Path("small.pt"))
+    Path("prompts.txt").write_text("a\nb\n")
+    forward = type(model).forward_trunk
+
+    def slowly(self, tokens, *more, **named):
+        clock.now += 0.1 * tokens.numel()
+        return forward(self, tokens, *more, **named)
+
+    monkeypatch.setattr(type(model), "forward_trunk", slowly)
+    monkeypatch.setattr(engines, "has_numba", lambda: False)  # the kernels would not move this clock
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now + 1e-6 * next(looks))
+    return clock
+
+
+def written():
+    (file,) = Path("run/tokens").glob("own-*")
+    return sum(json.loads(line)["tokens"] for line in file.read_text().splitlines())
+
+
+def test_minutes_bound_the_whole_command(clock, capsys):
+    distill.main(f"{USUAL} --minutes 5".split())
+    assert 0.8 * 300 < clock.now < 300
+    assert 500 < written() < 1000
+    said = capsys.readouterr().err
+    assert said.index("to break even") < said.index("step ") < said.index("--draft ngram reaches")
+
+
+def test_a_run_that_was_bound_by_the_clock_resumes_on_the_text_that_it_had(clock):
+    distill.main(f"{USUAL} --minutes 5 --stop-at 3".split())
+    before = written()
+    next(Path("run/tokens").glob("own-*")).unlink()
+    distill.main("--resume --out run --device cpu --stop-at 5".split())
+    assert written() == before
+    assert checkpoint.read_any("run/last.pt")["training"]["position"]["step"] == 5
+
+
+def test_own_tokens_win_over_minutes(clock, capsys):
+    distill.main(f"{USUAL} --minutes 1 --own-tokens 900".split())
+    assert written() >= 900
+    assert "--own-tokens wins over --minutes" in capsys.readouterr().err
+    assert checkpoint.read_any("run/last.pt")["training"]["position"]["seconds"] > 45
+
+
+def test_a_drafter_that_does_not_pay_is_not_recommended(clock, capsys):
+    """By this clock no drafter can pay, as verifying a draft takes as long as a step."""
+    distill.main(f"{USUAL} --steps 2 --own-tokens 200 --own-temperature 0".split())
+    *_, judged, advice = capsys.readouterr().err.strip().splitlines()
+    assert "at temperature 0," in judged and "it does not pay" in judged
+    assert "run/best.pt" in advice and "--draft" not in advice and "try:" not in advice
+
+
+@pytest.mark.parametrize(("ours", "lookup", "winner"), [(2, 3, "mine"), (3, 2, "ngram"), (4, 5, None)])
+def test_the_fastest_decoder_wins(ours, lookup, winner, capsys):
+    def stream(prompt, draft=None, **options):
+        meta = {
+            "tokens": 12,
+            "rounds": 4 if draft == "mine" else 6,
+            "seconds": {"mine": ours, "ngram": lookup}.get(draft, 4),
+        }
+        return SimpleNamespace(finish=lambda: meta)
+
+    generator = SimpleNamespace(context=100, stream=stream)
+    assert verdict.judge(generator, "mine", 3, np.arange(200), 0.8, seconds=9) == winner
+    figures = re.findall(r"\d\.\d\d", capsys.readouterr().err)
+    assert figures == ["3.00", f"{4 / ours:.2f}", "2.00", f"{4 / lookup:.2f}"]
+
+
+def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
+    monkeypatch.setattr(block_run, "LIKELY", 100)
+    monkeypatch.setattr(block_run, "SAMPLED", 450)
+    loss = BlockLoss(block_network("dflash-published", random_llama(1000, n_layers=4)))
+    tokens, anchors = torch.randint(1000, (1, 20)), torch.tensor([3, 9])
+    p, logits = loss.pairs(tokens, anchors)
+    narrow_p, narrow_logits = loss.pairs(tokens, anchors, narrow=True)
+    kept = loss.target_pass(tokens)[1].softmax(-1).sum((0, 1)).argsort(descending=True)[:100]
+    torch.testing.assert_close(narrow_p[..., :100], p[..., kept])
+    torch.testing.assert_close(narrow_p.sum(-1), p.sum(-1))
+    torch.testing.assert_close(narrow_logits.softmax(-1)[..., :100], logits.softmax(-1)[..., kept], rtol=0.25, atol=0)
+
+
+def test_an_engine_teaches_what_the_model_would():
+    model = random_llama(53, n_layers=4)
+    network = block_network("dflash-published", model)
+    batch = torch.randint(53, (2, 20)), torch.tensor([3, 9])
+    torch.testing.assert_close(BlockLoss(network, TorchEngine(model)).pairs(*batch), BlockLoss(network).pairs(*batch))

@@ -1,0 +1,42 @@
+"""distill.py's --minutes covers the whole command. Here it is shared among writing, training and judging."""
+
+import math
+import time
+from dataclasses import replace
+
+from dataio.tokens import Corpus, thinned
+from support.console import note
+from training.run import Run
+from training.start import Start
+
+WRITING, ENDING, LEAST_TRAINING = 0.3, 0.15, 0.25  # shares of the time; the ending is a validation and the verdict
+TRAINED_PER_VALIDATED = 8  # tokens
+
+
+def writing_deadline(start: Start, minutes: float | None) -> float:
+    """By `time.perf_counter`. A resumed run must have the text that it had, however long that takes to write."""
+    if not minutes or start.last:
+        return math.inf
+    if "own_tokens" in start.flags.values:
+        note("--own-tokens wins over --minutes, so the time to write that text comes on top")
+        return math.inf
+    now = time.perf_counter()
+    return now + WRITING * (60 * minutes - (now - start.began))
+
+
+def reserve_time(start: Start, run: Run) -> None:
+    """Take what has been spent, and what the ending will need, off the time for training."""
+    if start.last or not run.cfg.minutes:
+        return
+    seconds = 60 * run.cfg.minutes
+    reserved = time.perf_counter() - start.began + ENDING * seconds
+    if reserved > (1 - LEAST_TRAINING) * seconds:
+        note("starting took most of --minutes, so the command will run over")
+    run.task["reserved_seconds"] = min(reserved, (1 - LEAST_TRAINING) * seconds)
+
+
+def affordable(run: Run, most_tokens: int) -> Corpus:
+    """The run's text, with as much held out as it has time to validate on. The first validation decides for all."""
+    if run.cfg.minutes:
+        most_tokens = run.task.setdefault("valid_tokens", min(most_tokens, run.tokens // TRAINED_PER_VALIDATED))
+    return replace(run.data, valid=thinned(run.data.valid, most_tokens, run.data.window))

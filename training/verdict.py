@@ -1,0 +1,69 @@
+"""Whether a drafter pays: what it must reach, by the engine's costs, and what it did reach, by the clock."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from decoding.interfaces import Drafter
+from decoding.pace import round_costs
+from generation import BaseGenerator
+from support.console import note, progress_bar
+
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 64, 64
+LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of so short a timing
+
+
+def note_break_even(generator: BaseGenerator, drafter: Drafter, longest: int) -> None:
+    """A round that costs c plain steps must give c tokens."""
+    engine = generator.target_engine
+    costs = round_costs(engine, drafter.cost, drafter.round_cost, longest)
+    note(
+        f"to break even on the {engine.name} engine, it needs an accepted length of about {costs[-1] / costs[0]:.2f} "
+        f"with {longest} draft(s) in a round"
+    )
+
+
+def openings(tokens: np.ndarray, length: int) -> Iterator[list[int]]:
+    """Stretches from all over the held-out text. A conversation's masked tokens are stored inverted."""
+    for start in np.unique(np.linspace(0, max(0, len(tokens) - length), PROMPTS).astype(int)):
+        yield [max(token, ~token) for token in tokens[start : start + length].tolist()]
+
+
+def judge(
+    generator: BaseGenerator, draft: str, longest: int, held_out: np.ndarray, temperature: float, seconds: float
+) -> str | None:
+    """Race plain decoding, `draft` and the lookup, for about `seconds`. Returns the --draft that pays best, if any."""
+    deadline = time.perf_counter() + seconds
+    # Accepted lengths are taken with every draft made, and speeds as generate.py would run, with --draft-length auto.
+    decoders: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "full": {"spec": True, "draft": draft, "draft_length": longest},
+        draft: {"spec": True, "draft": draft},
+        "ngram": {"spec": True, "draft": "ngram"},
+    }
+    totals: dict[str, Counter[str]] = {name: Counter() for name in decoders}
+    prompts = list(openings(held_out, min(PROMPT_TOKENS, generator.context // 2)))
+    sampling: dict[str, Any] = {"max_new_tokens": min(NEW_TOKENS, generator.context // 2), "temperature": temperature}
+    raced = 0
+    for prompt in progress_bar(prompts, desc="trying the drafter", leave=False, delay=2):
+        for name, options in decoders.items():
+            meta = generator.stream(prompt, **sampling, **options).finish()
+            totals[name].update({key: meta[key] for key in ("tokens", "seconds", "rounds")})
+        raced += 1
+        if time.perf_counter() > deadline:
+            break
+
+    rates = {name: max(1, total["tokens"]) / total["seconds"] for name, total in totals.items()}
+    speedups = {name: rates[name] / rates["plain"] for name in (draft, "ngram")}
+    lengths = {name: total["tokens"] / max(1, total["rounds"]) for name, total in totals.items()}
+    pays = "it pays" if speedups[draft] > LEAST_GAIN else "it does not pay"
+    note(
+        f"on {raced} held-out prompt(s) at temperature {temperature:g}, its accepted length is {lengths['full']:.2f} "
+        f"and it decodes at {speedups[draft]:.2f} times the plain rate, so {pays}; "
+        f"--draft ngram reaches {lengths['ngram']:.2f} and {speedups['ngram']:.2f}"
+    )
+    best = max(speedups, key=speedups.__getitem__)
+    return best if speedups[best] > LEAST_GAIN else None
