@@ -315,9 +315,9 @@ class DistillConfig(RunConfig):
     init: str | None = option(None, "train this block drafter further, in the shape that it has")
     unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
     own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
-    own_temperature: float = option(SampleConfig.temperature, "of that writing; use the one you will decode at", min=0)
     prompts: str | None = option(None, "a file of prompts, as for evaluate.py, for it to answer as it writes")
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
+    own_temperature: float = option(SampleConfig.temperature, "of its writing; use the one you will decode at", min=0)
 
 
 @dataclass(frozen=True)

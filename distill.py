@@ -287,13 +287,14 @@ def fit_and_judge(
     else:
         longest = run.task["unroll"]
         drafter = generator.drafter("mtp", capacity=1)
-    note_break_even(generator, drafter, longest)
+    note_break_even(generator.target_engine, drafter, longest)
     if is_large(model) and generator.target_engine.name == "fused" and run.task["drafter"] in ("dflash", "lora-inject"):
         note("hint: this kind runs in torch; --drafter dflash-published runs on the fused kernels, and costs far less")
 
     def judge_best(draft: str) -> str | None:
         best = as_users_decode(open_model(run.out / "best.pt")[0], tokenizer, device) if draft == "mtp" else generator
-        return judge(best, draft, longest, run.data.valid, run.task["own_temperature"], JUDGING * run.at.seconds)
+        temperature = run.task["own_temperature"]
+        return judge(best.stream, best.context, draft, longest, run.data.valid, temperature, JUDGING * run.at.seconds)
 
     run.judge = judge_best
     reserve_time(start, run)

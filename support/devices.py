@@ -37,6 +37,11 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def gains_by_bfloat16(weight: torch.Tensor) -> bool:
+    """A CPU with AVX-512's bfloat16 multiplies it twice as fast, which repays the converting if the matrix is large."""
+    return weight.is_cpu and min(weight.shape[-2:]) >= 512 and torch.cpu._is_avx512_bf16_supported()
+
+
 def keep_freed_memory() -> None:
     """glibc gives large tensors back to the system, and the next step would fault them all in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):

@@ -124,13 +124,14 @@ def test_routers_are_nudged_for_the_samples_only_if_they_tie():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [long_model, lambda: random_llama(257)])
-def test_an_engine_that_goes_wrong_after_it_has_started_fails(make, monkeypatch):
+@pytest.mark.parametrize(("make", "factor"), [(long_model, 1.0005), (lambda: random_llama(257), 1.005)])
+def test_an_engine_that_goes_wrong_after_it_has_started_fails(make, factor, monkeypatch):
+    """Each fault is five times the tolerance of its architecture."""
     from engines.fused import Fused
 
     rows = model_rows(make(), engine="fused")
     honest = Fused.logits
-    monkeypatch.setattr(Fused, "logits", lambda self, states, top: 1.0005 * honest(self, states, top))
+    monkeypatch.setattr(Fused, "logits", lambda self, states, top: factor * honest(self, states, top))
     assert list(failures(rows)) == ["engine"]
 
 

@@ -89,8 +89,7 @@ def test_the_fastest_decoder_wins(ours, lookup, winner, capsys):
         }
         return SimpleNamespace(finish=lambda: meta)
 
-    generator = SimpleNamespace(context=100, stream=stream)
-    assert verdict.judge(generator, "mine", 3, np.arange(200), 0.8, seconds=9) == winner
+    assert verdict.judge(stream, 100, "mine", 3, np.arange(200), 0.8, seconds=9) == winner
     figures = re.findall(r"\d\.\d\d", capsys.readouterr().err)
     assert figures == ["3.00", f"{4 / ours:.2f}", "2.00", f"{4 / lookup:.2f}"]
 

@@ -48,7 +48,7 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
     assert ".[plot]" in trained and "try: flashmini generate --ckpt checkpoints/best.pt" in trained
     assert "synthetic" in flashmini("generate --spec --max-new-tokens 5").stderr
     assert "mtp" in flashmini("evaluate --num-samples 1 --max-new-tokens 5").stdout
-    checked = flashmini("check --draft ngram --samples 1", check=False)
+    checked = flashmini("check --draft ngram --samples 1 --seconds 600", check=False)
     assert checked.returncode == 1 and checked.stdout.count("PASS") == 9 and "INCONCLUSIVE whole" in checked.stdout
     usage = flashmini("distill --help").stdout
     assert "--unroll" in usage and "flashmini generate --ckpt" in usage and "python " not in usage

@@ -10,6 +10,7 @@ from dataio.conversations import unmasked
 from dataio.tokens import Corpus, thinned, valid_batches
 from decoding.engine import Engine
 from support.console import progress_bar
+from support.devices import gains_by_bfloat16
 from training.draft_loss import TEMPERATURE, draft_loss
 from training.fast_loss import masked_mean
 from training.report import Report
@@ -88,9 +89,9 @@ class BlockLoss(nn.Module):
         return *self.pairs(tokens, anchors, temperature, narrow), windows[:, places] >= 0
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        p, logits, scored = self.drafted(
-            windows, TEMPERATURE, narrow=windows.is_cpu and len(self.head) > LARGE_VOCABULARY
-        )
+        narrow = windows.is_cpu and len(self.head) > LARGE_VOCABULARY
+        with torch.autocast("cpu", torch.bfloat16, enabled=gains_by_bfloat16(self.head)):
+            p, logits, scored = self.drafted(windows, TEMPERATURE, narrow)
         loss, shown = ((masked_mean(rows, scored, (0, 1)) * self.weights).sum() for rows in draft_loss(p, logits))
         return loss, shown
 

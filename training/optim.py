@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from config import TrainConfig
-from support.devices import fast_dtype
+from support.devices import fast_dtype, gains_by_bfloat16
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -17,7 +17,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         return orthogonalise(matrices.mT).mT.contiguous()
     x = matrices.reshape(-1, *matrices.shape[-2:])
     # bfloat16 is enough, but where the hardware lacks it, as most CPUs do, it is far slower.
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(fast_dtype(x.device))
+    dtype = torch.bfloat16 if gains_by_bfloat16(x) else fast_dtype(x.device)
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)

@@ -2,23 +2,23 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from decoding.completion import Completion
+from decoding.engine import Engine
 from decoding.interfaces import Drafter
 from decoding.pace import round_costs
-from generation import BaseGenerator
 from support.console import note, progress_bar
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 64, 64
 LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of so short a timing
 
 
-def note_break_even(generator: BaseGenerator, drafter: Drafter, longest: int) -> None:
+def note_break_even(engine: Engine, drafter: Drafter, longest: int) -> None:
     """A round that costs c plain steps must give c tokens."""
-    engine = generator.target_engine
     costs = round_costs(engine, drafter.cost, drafter.round_cost, longest)
     note(
         f"to break even on the {engine.name} engine, it needs an accepted length of about {costs[-1] / costs[0]:.2f} "
@@ -33,7 +33,13 @@ def openings(tokens: np.ndarray, length: int) -> Iterator[list[int]]:
 
 
 def judge(
-    generator: BaseGenerator, draft: str, longest: int, held_out: np.ndarray, temperature: float, seconds: float
+    stream: Callable[..., Completion],
+    context: int,
+    draft: str,
+    longest: int,
+    held_out: np.ndarray,
+    temperature: float,
+    seconds: float,
 ) -> str | None:
     """Race plain decoding, `draft` and the lookup, for about `seconds`. Returns the --draft that pays best, if any."""
     deadline = time.perf_counter() + seconds
@@ -45,12 +51,12 @@ def judge(
         "ngram": {"spec": True, "draft": "ngram"},
     }
     totals: dict[str, Counter[str]] = {name: Counter() for name in decoders}
-    prompts = list(openings(held_out, min(PROMPT_TOKENS, generator.context // 2)))
-    sampling: dict[str, Any] = {"max_new_tokens": min(NEW_TOKENS, generator.context // 2), "temperature": temperature}
+    prompts = list(openings(held_out, min(PROMPT_TOKENS, context // 2)))
+    sampling: dict[str, Any] = {"max_new_tokens": min(NEW_TOKENS, context // 2), "temperature": temperature}
     raced = 0
     for prompt in progress_bar(prompts, desc="trying the drafter", leave=False, delay=2):
         for name, options in decoders.items():
-            meta = generator.stream(prompt, **sampling, **options).finish()
+            meta = stream(prompt, **sampling, **options).finish()
             totals[name].update({key: meta[key] for key in ("tokens", "seconds", "rounds")})
         raced += 1
         if time.perf_counter() > deadline:
