@@ -34,7 +34,7 @@ PER_INTEGER_PRODUCT = {
     vnni: 0.2e-5 * 16 / LANES,
     pmaddubsw: 0.5e-5 if LANES == 16 else 0.88e-5,
     sdot: 0.6e-5,
-    portable: 7e-5,
+    portable: 4.4e-5,
 }[multiply_add]
 
 

@@ -54,11 +54,15 @@ def sdot(builder: Any, sums: Any, w: Any, x: Any) -> Any:
 
 
 def portable(builder: Any, sums: Any, w: Any, x: Any) -> Any:
-    wide = ir.VectorType(INT, BYTES.count)
-    products = builder.mul(builder.sext(w, wide), builder.sext(x, wide))
-    for first in range(4):
-        sums = builder.add(sums, shuffle(builder, products, products, [*range(first, BYTES.count, 4)]))
-    return sums
+    """Every CPU can shift vectors, so shifts part the bytes. No byte is -128, so a pair's sum fits 16 bits."""
+
+    def halves(value: Any, kind: Any) -> tuple[Any, Any]:
+        value = builder.bitcast(value, kind)
+        bits = kind([kind.element.width // 2] * kind.count)
+        return builder.ashr(builder.shl(value, bits), bits), builder.ashr(value, bits)
+
+    pairs = builder.add(*map(builder.mul, halves(w, SHORTS), halves(x, SHORTS)))
+    return builder.add(sums, builder.add(*halves(pairs, INTS)))
 
 
 def best_instruction(features: str) -> Any:
