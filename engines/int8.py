@@ -24,7 +24,19 @@ from numpy import ndarray as Array
 
 from engines.integer_simd import GROUP, TILE, dot, dot_tile, load_group, round_group, round_weights
 from engines.jit import entry_point, inlined, kernel
-from engines.simd import LANES, LINE, as_weights, fma, load, load_bfloat16, load_float, prefetch, splat, store, times
+from engines.simd import (
+    LANES,
+    LINE,
+    as_weights,
+    fma,
+    load,
+    load_bfloat16,
+    load_float,
+    prefetch_far,
+    splat,
+    store,
+    times,
+)
 from engines.threads import task, wake_workers
 from support.devices import empty_weights
 
@@ -120,11 +132,11 @@ def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: A
             for i in range(count):
                 store(sums, i, 0, splat(f32(0)))
             for line in range(0, weights_at, LINE):
-                prefetch(w, panel + 1, line)
+                prefetch_far(w, panel + 1, line)
             for group in range(groups):
                 at = weights_at + group * GROUP * LANES
                 for line in range(0, GROUP * LANES, LINE):
-                    prefetch(w, panel, at + line + AHEAD)
+                    prefetch_far(w, panel, at + line + AHEAD)
                 scale = load_bfloat16(w, panel, SCALES_AT + 2 * group * LANES)
                 for i in range(0, tiled, TILE):
                     products = dot_tile(whole, group, (first + i) * GROUP, totals, first + i, load_group(w, panel, at))

@@ -180,15 +180,21 @@ def transpose(typing: Any, matrix: Any, row: Any, column: Any, out: Any, out_row
     return types.void(matrix, types.intp, types.intp, out, types.intp, types.intp), emit
 
 
-@intrinsic
-def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Start bringing matrix[row, column] into the cache. It is harmless past the matrix's end."""
+def prefetching(locality: int) -> Any:
+    def define(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(locality), INT(1))
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(3), INT(1))
+        return types.void(matrix, row, column), emit
 
-    return types.void(matrix, row, column), emit
+    return intrinsic(define)
+
+
+# Start bringing matrix[row, column] into the cache. It is harmless past the matrix's end. The far one stops at the
+# second level, which can wait for more lines at once, so that memory and arithmetic overlap better.
+prefetch = prefetching(locality=3)
+prefetch_far = prefetching(locality=2)
 
 
 @intrinsic
