@@ -13,7 +13,7 @@ from numpy import ndarray as Array
 
 from engines.jit import inlined, kernel
 from engines.kernels import blend, blend_columns, by_type, softmax
-from engines.simd import LANES, LINE, item_size, load_one, prefetch, transpose
+from engines.simd import LANES, LINE, item_size, load_one, prefetch_far, transpose
 
 KEYS = 4 * LANES  # in a tile
 LINES = 36  # queries that share the transposing; their scores must stay in the second-level cache
@@ -49,7 +49,7 @@ def transpose_tile(keys: Array, first: int, count: int, tile: Array) -> None:
     for key in range(0, whole, LANES):
         for k in range(0, size - LANES + 1, LANES):
             for at in range(k * LANES, (k + LANES) * LANES, LINE // item_size(keys)):  # as much as is read here
-                prefetch(keys, first + key + KEYS, at)
+                prefetch_far(keys, first + key + KEYS, at)
             transpose(keys, first + key, k, tile, k, key)
     for k in range(size):
         for key in range(whole if k < size - size % LANES else 0, count):

@@ -19,7 +19,7 @@ from numpy import ndarray as Array
 
 from engines.int8 import count_rows, integer_matmul, quantize
 from engines.jit import inlined, kernel, spliced
-from engines.simd import LANES, LINE, fma, item_size, load, load_one, prefetch, splat, store, totals
+from engines.simd import LANES, LINE, fma, item_size, load, load_one, prefetch, prefetch_far, splat, store, totals
 from engines.simd import as_weights as as_weights
 from engines.threads import task
 
@@ -169,7 +169,7 @@ def blend_tile(shares: Array, count: int, rows: Array, k: int, out: Array, at: i
     a = b = c = d = zero, zero, zero
     for i in range(count):
         for at_line in range(0, 4 * LANES if line == 0 else 0, LINE // item_size(rows)):  # later lines find them cached
-            prefetch(rows, i + ROWS_AHEAD, k + at_line)
+            prefetch_far(rows, i + ROWS_AHEAD, k + at_line)
         three = splat(load_one(shares, line, i)), splat(load_one(shares, second, i)), splat(load_one(shares, third, i))
         a, b = fma3(three, load(rows, i, k), a), fma3(three, load(rows, i, k + LANES), b)
         c, d = fma3(three, load(rows, i, k + 2 * LANES), c), fma3(three, load(rows, i, k + 3 * LANES), d)
