@@ -94,6 +94,13 @@ def test_the_fastest_decoder_wins(ours, lookup, winner, capsys):
     assert figures == ["3.00", f"{4 / ours:.2f}", "2.00", f"{4 / lookup:.2f}"]
 
 
+def test_a_lucky_timing_does_not_make_a_useless_drafter_pay():
+    def stream(prompt, draft=None, **options):
+        return SimpleNamespace(finish=lambda: {"tokens": 12, "rounds": 12, "seconds": 3 if draft else 4})
+
+    assert verdict.judge(stream, 100, "mine", 3, np.arange(200), 0.8, seconds=9) is None
+
+
 def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     monkeypatch.setattr(block_run, "LIKELY", 100)
     monkeypatch.setattr(block_run, "SAMPLED", 450)

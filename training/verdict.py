@@ -63,8 +63,9 @@ def judge(
             break
 
     rates = {name: max(1, total["tokens"]) / total["seconds"] for name, total in totals.items()}
-    speedups = {name: rates[name] / rates["plain"] for name in (draft, "ngram")}
     lengths = {name: total["tokens"] / max(1, total["rounds"]) for name, total in totals.items()}
+    # No drafter gains more than its accepted length, so whatever the clock shows beyond that is noise.
+    speedups = {name: min(rates[name] / rates["plain"], lengths[name]) for name in (draft, "ngram")}
     pays = "it pays" if speedups[draft] > LEAST_GAIN else "it does not pay"
     note(
         f"on {raced} held-out prompt(s) at temperature {temperature:g}, its accepted length is {lengths['full']:.2f} "
