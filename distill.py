@@ -67,7 +67,7 @@ from training.own_text import TOPICS, Texts, collect, token_counts, write_freely
 from training.report import Report, acceptance_report
 from training.run import Run
 from training.start import Start, require_same, sole_run
-from training.time_limit import affordable, reserve_time, writing_deadline
+from training.time_limit import affordable, reserve_time, time_to_write
 from training.verdict import judge, note_break_even
 from zoo.blocks import BlockNetwork
 from zoo.llama import LanguageModel, Llama
@@ -200,6 +200,29 @@ def is_large(model: LanguageModel) -> bool:
     return isinstance(model, Llama) and step_size(model.cfg)[1] > LARGE
 
 
+def own_text_file(
+    start: Start, model: LanguageModel, tokenizer: Tokenizer, cfg: TrainConfig, window: int, teacher: Generator | None
+) -> Path:
+    """It is named after all that it depends on, so that it is written once."""
+    prompts = start.task["own_prompts"]
+    options = start.task.get("template_options", {})
+    temperature = start.task["own_temperature"]
+    unusual = options if temperature == SampleConfig.temperature else options | {"own_temperature": temperature}
+    identity = (fingerprint(model), prompts, start.task["own_tokens"], cfg.seed, window, *unusual.items())
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
+    n_tokens = start.task.get("written_tokens", start.task["own_tokens"])  # fewer, if --minutes cut the writing short
+    with start.dist.main_first():
+        if start.dist.is_main and not (path.exists() and sum(token_counts(path)) >= n_tokens):
+            engine = None if any(prompts) else "torch"
+            job = Job(requests=n_tokens, tokens=1)
+            generator = teacher or Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
+            with time_to_write(start, cfg.minutes) as deadline:
+                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline)
+    start.settle(written_tokens=min(n_tokens, sum(token_counts(path))))
+    return path
+
+
 def load_text(
     start: Start,
     model: LanguageModel,
@@ -209,7 +232,7 @@ def load_text(
     reach: int,
     teacher: Generator | None = None,
 ) -> Corpus:
-    """--data, or else a file of the model's writing, named after all that it depends on so that it is written once."""
+    """--data, or else the model's own writing."""
     start.require_memory(4 * cfg.batch_size * window * model.cfg.vocab_size)  # the target's probabilities alone
     options = start.task.get("template_options", {})
     require(
@@ -226,23 +249,7 @@ def load_text(
                 note(f"{count:,} prompt(s) have several turns, and the model answers only the first")
         start.settle(own_prompts=prompts)  # so that a resumed run can write a lost or damaged file again
     if "own_prompts" in start.task and "data" not in start.flags.values:
-        prompts = start.task["own_prompts"]
-        temperature = start.task["own_temperature"]
-        unusual = options if temperature == SampleConfig.temperature else options | {"own_temperature": temperature}
-        identity = (fingerprint(model), prompts, start.task["own_tokens"], cfg.seed, window, *unusual.items())
-        key = hashlib.sha256(repr(identity).encode()).hexdigest()
-        path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
-        n_tokens = start.task.get("written_tokens", start.task["own_tokens"])
-        with start.dist.main_first():
-            if start.dist.is_main and not (path.exists() and sum(token_counts(path)) >= n_tokens):
-                engine, job = None if any(prompts) else "torch", Job(requests=n_tokens, tokens=1)
-                generator = teacher or Generator(model, tokenizer, start.dist.device, engine=engine, job=job)
-                began = time.perf_counter()
-                deadline = writing_deadline(start, cfg.minutes)
-                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline)
-                if "own_tokens" in start.flags.values:
-                    start.began += time.perf_counter() - began
-        start.settle(written_tokens=min(n_tokens, sum(token_counts(path))))
+        path = own_text_file(start, model, tokenizer, cfg, window, teacher)
         start.source = replace(start.source, data=(str(path),))
         options = {}  # that text is laid out already
     data = start.load_text(window, tokenizer, template_options=options)

@@ -7,7 +7,6 @@
 """
 
 import json
-import math
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from support.cli import Flags, run_script
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from benchmarks.llama_programs import LlamaCpp
 from config import LoadConfig, Settings, option, require
@@ -34,7 +34,8 @@ class LongConfig(Settings):
     llama_cpp: str | None = option(None, "the folder with llama-batched-bench")
     gguf: str | None = option(None, "its model")
     perplexity: bool = option(False, "score windows of these lengths with either cache, and time nothing")
-    scored_tokens: int = option(4096, "for each length", min=1)
+    divergence: bool = option(False, "with that, give the KL divergence from the unrounded model, which is less noisy")
+    scored_tokens: int = option(4096, "in all the windows of each length", min=1)
 
 
 def our_rates(engine: Engine, prompt: list[int]) -> tuple[float, float]:
@@ -57,14 +58,11 @@ def peer_rates(cfg: LongConfig, length: int) -> tuple[float, float]:
     return result["speed_pp"], result["speed_tg"]
 
 
-def perplexity(engine: Engine, tokens: list[int], window: int, windows: int) -> float:
-    """Over the second half of each window, as llama-perplexity scores it."""
-    losses = []
-    for first in range(0, window * windows, window):
-        text = tokens[first : first + window]
-        logits = torch.as_tensor(engine.step(text[:-1], engine.new_cache(window), window // 2).logits)
-        losses.append(F.cross_entropy(logits, torch.tensor(text[-(window // 2) :])).item())
-    return math.exp(sum(losses) / windows)
+def predictions(engine: Engine, windows: Tensor) -> Tensor:
+    """Log-probabilities for the second half of each window, which is the part that llama-perplexity scores."""
+    size = windows.shape[1]
+    steps = [engine.step(text[:-1], engine.new_cache(size), size // 2) for text in windows.tolist()]
+    return torch.cat([torch.as_tensor(step.logits) for step in steps]).log_softmax(-1)
 
 
 def compare_caches(generator: Generator, tokens: list[int], cfg: LongConfig) -> None:
@@ -73,13 +71,19 @@ def compare_caches(generator: Generator, tokens: list[int], cfg: LongConfig) -> 
     engine = generator.target_engine
     require(isinstance(engine, FusedLlama), "--perplexity needs a Llama model on the fused engine")
     assert isinstance(engine, FusedLlama)
-    print("| window | float32 cache | float16 cache | change |")
-    for window in cfg.lengths or (256, 4096):
-        scores = []
+    unrounded = FusedLlama(engine.model) if cfg.divergence else None
+    print("| window | cache | perplexity |" + " divergence |" * cfg.divergence)
+    for size in cfg.lengths or (256, 4096):
+        count = max(1, cfg.scored_tokens // size)
+        windows = torch.tensor(tokens[: count * size]).view(count, size)
+        exact = predictions(unrounded, windows) if unrounded else None
         for cache_type in (torch.float32, torch.float16):
             engine.cache_type = cache_type
-            scores.append(perplexity(engine, tokens, window, max(1, cfg.scored_tokens // window)))
-        print(f"| {window} | {scores[0]:.4f} | {scores[1]:.4f} | {scores[1] / scores[0] - 1:+.2%} |", flush=True)
+            found = predictions(engine, windows)
+            row = f"| {size} | {cache_type} | {F.nll_loss(found, windows[:, -(size // 2) :].flatten()).exp():.4f} |"
+            if exact is not None:
+                row += f" {F.kl_div(found, exact, reduction='batchmean', log_target=True):.5f} |"
+            print(row, flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:

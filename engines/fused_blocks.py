@@ -29,10 +29,10 @@ class FusedBlocks:
         stack = network.stack
         head = network.target.head
         model = Llama(replace(stack.cfg, vocab_size=len(head), tied=False), stack.weights | {"lm_head.weight": head})
-        rounded = (
-            target.head_weights if int8 and isinstance(target, FusedLlama) and target.precision == torch.int8 else None
-        )
-        self.layers = FusedLlama(model, int8, rounded, causal=False)
+        rounded_head = None
+        if int8 and isinstance(target, FusedLlama) and target.precision == torch.int8:
+            rounded_head = target.head_weights
+        self.layers = FusedLlama(model, int8, rounded_head, causal=False)
         self.precision = self.layers.precision
         self.masks = [network.mask_token] * (network.cfg.block_size - 1)
         self.fuse = self.layers.stored(network.named["fc.weight"])
@@ -49,10 +49,9 @@ class FusedBlocks:
         cfg = layers.cfg
         count = states.shape[1]
         context = np.empty((count, cfg.dim), np.float32)
+        taps = np.array(np.asarray(states).reshape(count, -1), np.float32)
         wake_workers()
-        fuse_taps(
-            np.array(np.asarray(states).reshape(count, -1), np.float32), self.fuse, self.norm, cfg.norm_eps, context
-        )
+        fuse_taps(taps, self.fuse, self.norm, cfg.norm_eps, context)
         spans, rope = layers.placed([Pass([0] * count, cache, 0)])
         for number, w in enumerate(layers.layers):
             cache_step(context, w, cfg.norm_eps, rope, spans, number, layers.head_row)

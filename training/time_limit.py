@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from dataio.tokens import Corpus, thinned
@@ -13,15 +15,18 @@ WRITING, ENDING, LEAST_TRAINING = 0.3, 0.15, 0.25  # shares of the time; the end
 TRAINED_PER_VALIDATED = 8  # tokens
 
 
-def writing_deadline(start: Start, minutes: float | None) -> float:
-    """By `time.perf_counter`. A resumed run must have the text that it had, however long that takes to write."""
-    if not minutes or start.last:
-        return math.inf
-    if "own_tokens" in start.flags.values:
-        note("--own-tokens wins over --minutes, so the time to write that text comes on top")
-        return math.inf
+@contextmanager
+def time_to_write(start: Start, minutes: float | None) -> Iterator[float]:
+    """Gives the deadline, by `time.perf_counter`. A resumed run must have the text that it had, so it gets none."""
     now = time.perf_counter()
-    return now + WRITING * (60 * minutes - (now - start.began))
+    if not minutes or start.last:
+        yield math.inf
+    elif "own_tokens" in start.flags.values:
+        note("--own-tokens wins over --minutes, so the time to write that text comes on top")
+        yield math.inf
+        start.began += time.perf_counter() - now
+    else:
+        yield now + WRITING * (60 * minutes - (now - start.began))
 
 
 def reserve_time(start: Start, run: Run) -> None:
