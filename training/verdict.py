@@ -54,13 +54,14 @@ def judge(
     prompts = list(openings(held_out, min(PROMPT_TOKENS, context // 2)))
     sampling: dict[str, Any] = {"max_new_tokens": min(NEW_TOKENS, context // 2), "temperature": temperature}
     raced = 0
-    for prompt in progress_bar(prompts, desc="trying the drafter", leave=False, delay=2):
-        for name, options in decoders.items():
-            meta = stream(prompt, **sampling, **options).finish()
-            totals[name].update({key: meta[key] for key in ("tokens", "seconds", "rounds")})
-        raced += 1
-        if time.perf_counter() > deadline:
-            break
+    with progress_bar(prompts, desc="trying the drafter", leave=False, delay=2) as bar:
+        for prompt in bar:
+            for name, options in decoders.items():
+                meta = stream(prompt, **sampling, **options).finish()
+                totals[name].update({key: meta[key] for key in ("tokens", "seconds", "rounds")})
+            raced += 1
+            if time.perf_counter() > deadline:
+                break
 
     rates = {name: max(1, total["tokens"]) / total["seconds"] for name, total in totals.items()}
     lengths = {name: total["tokens"] / max(1, total["rounds"]) for name, total in totals.items()}
