@@ -1,5 +1,6 @@
 """llama.cpp's own command-line programs, as contestants. docs/measurements.md says how to build them."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -54,6 +55,15 @@ class LlamaCpp:
             lap = Lap(int(steps) + 1, float(prefill) / 1e3, (float(decoding) + float(sampling)) / 1e3)
         require(int(read) == len(ids), f"llama.cpp read {read} tokens where we read {len(ids)}")
         return lap
+
+    def batched_rates(
+        self, model: object, threads: int, context: int, prompt_tokens: int, new_tokens: int, requests: int
+    ) -> tuple[float, float]:
+        """llama-batched-bench's tokens a second, in reading and in decoding."""
+        flags = ["-m", model, "-t", threads, "-c", context, "--output-format", "jsonl"]
+        log = self.run("llama-batched-bench", *flags, "-npp", prompt_tokens, "-ntg", new_tokens, "-npl", requests)
+        result = json.loads(next(line for line in log.splitlines() if '"speed_tg"' in line))
+        return float(result["speed_pp"]), float(result["speed_tg"])
 
     def perplexity(self, model: Path, file: Path, window: int, windows: int) -> float:
         log = self.run("llama-perplexity", "-m", model, "-f", file, "-c", window, "--chunks", windows, ending="PPL =")

@@ -6,7 +6,6 @@
         --perplexity --lengths 256 4096
 """
 
-import json
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -51,11 +50,8 @@ def our_rates(engine: Engine, prompt: list[int]) -> tuple[float, float]:
 
 
 def peer_rates(cfg: LongConfig, length: int) -> tuple[float, float]:
-    flags = ["-m", cfg.gguf, "-t", torch.get_num_threads(), "-c", length + 256, "--output-format", "jsonl"]
-    sizes = ["-npp", length, "-ntg", NEW_TOKENS, "-npl", 1]
-    log = LlamaCpp(Path(str(cfg.llama_cpp))).run("llama-batched-bench", *flags, *sizes)
-    result = json.loads(next(line for line in log.splitlines() if '"speed_tg"' in line))
-    return result["speed_pp"], result["speed_tg"]
+    llama = LlamaCpp(Path(str(cfg.llama_cpp)))
+    return llama.batched_rates(cfg.gguf, torch.get_num_threads(), length + 256, length, NEW_TOKENS, requests=1)
 
 
 def predictions(engine: Engine, windows: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ The prompts are GSM8K's, answered greedily. The clock runs from when all have be
 so that every pass has the same number of requests in it.
 """
 
-import json
 import statistics
 import time
 from collections import defaultdict
@@ -65,10 +64,8 @@ def decoding(generator: Generator, prompts: list[list[int]], **options: Any) -> 
 
 def peer_rate(cfg: ManyConfig, count: int, prompt_tokens: int) -> float:
     context = count * (prompt_tokens + cfg.max_new_tokens + 256)
-    flags = ["-m", cfg.gguf, "-t", torch.get_num_threads(), "-c", context, "--output-format", "jsonl"]
-    sizes = ["-npp", prompt_tokens, "-ntg", cfg.max_new_tokens, "-npl", count]
-    log = LlamaCpp(Path(str(cfg.llama_cpp))).run("llama-batched-bench", *flags, *sizes)
-    return float(json.loads(next(line for line in log.splitlines() if '"speed_tg"' in line))["speed_tg"])
+    llama = LlamaCpp(Path(str(cfg.llama_cpp)))
+    return llama.batched_rates(cfg.gguf, torch.get_num_threads(), context, prompt_tokens, cfg.max_new_tokens, count)[1]
 
 
 def draw(rates: dict[str, dict[int, float]], path: str) -> None:

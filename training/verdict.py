@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dataio.conversations import unmasked
+from dataio.tokens import as_batch
 from decoding.completion import Completion
 from decoding.engine import Engine
 from decoding.interfaces import Drafter
@@ -27,9 +29,9 @@ def note_break_even(engine: Engine, drafter: Drafter, longest: int) -> None:
 
 
 def openings(tokens: np.ndarray, length: int) -> Iterator[list[int]]:
-    """Stretches from all over the held-out text. A conversation's masked tokens are stored inverted."""
+    """Stretches from all over the held-out text."""
     for start in np.unique(np.linspace(0, max(0, len(tokens) - length), PROMPTS).astype(int)):
-        yield [max(token, ~token) for token in tokens[start : start + length].tolist()]
+        yield unmasked(as_batch([tokens[start : start + length]]))[0].tolist()
 
 
 def judge(
