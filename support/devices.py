@@ -42,11 +42,16 @@ def gains_by_bfloat16(weight: torch.Tensor) -> bool:
     return weight.is_cpu and min(weight.shape[-2:]) >= 512 and torch.cpu._is_avx512_bf16_supported()
 
 
-def keep_freed_memory() -> None:
-    """glibc gives large tensors back to the system, and the next step would fault them all in again."""
+def keep_freed_memory(any_size: bool = False) -> None:
+    """glibc gives large tensors back to the system, and the next step would fault them all in again.
+
+    Those above 32 MB are kept only with `any_size`, which is for after the weights are loaded.
+    """
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
         mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its largest
+        if any_size:
+            mallopt(-4, 0)  # M_MMAP_MAX
 
 
 def empty_weights(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

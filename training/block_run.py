@@ -36,10 +36,19 @@ class BlockLoss(nn.Module):
         self.weights = weights / weights.sum()
 
     @torch.compiler.disable
-    def choose_anchors(self, tokens: Tensor) -> Tensor:
-        """Seeded by the text itself, so that a resumed run chooses as the first would have."""
-        cfg, rng = self.network.cfg, torch.Generator().manual_seed(int(tokens.sum()))
-        return torch.randperm(tokens.shape[1] - cfg.block_size + 2, generator=rng)[: cfg.anchors].to(tokens.device)
+    def choose_anchors(self, tokens: Tensor, scored: Tensor | None = None) -> Tensor:
+        """Seeded by the text itself, so that a resumed run chooses as the first would have.
+
+        `scored` [b, t] says which tokens are followed by one that counts. Those come first, as a block that lies
+        inside a prompt teaches nothing.
+        """
+        cfg = self.network.cfg
+        rng = torch.Generator().manual_seed(int(tokens.sum()))
+        anchors = torch.randperm(tokens.shape[1] - cfg.block_size + 2, generator=rng).to(tokens.device)
+        if scored is not None:
+            wasted = ~scored.any(0)[anchors]
+            anchors = anchors[wasted.int().argsort(stable=True)]
+        return anchors[: cfg.anchors]
 
     @torch.no_grad()
     def target_pass(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +93,7 @@ class BlockLoss(nn.Module):
     def drafted(self, windows: Tensor, temperature: float = 1.0, narrow: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """`pairs` at random anchors, and whether each draft's token is scored or masked."""
         tokens = unmasked(windows[:, :-1])
-        anchors = self.choose_anchors(tokens)
+        anchors = self.choose_anchors(tokens, windows[:, 1:] >= 0)
         places = anchors[:, None] + torch.arange(1, self.network.cfg.block_size, device=anchors.device)
         return *self.pairs(tokens, anchors, temperature, narrow), windows[:, places] >= 0
 
