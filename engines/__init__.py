@@ -119,10 +119,8 @@ class Launcher:
         try:
             with compiling(allowed=self.may_compile):
                 network.kernels = checked_blocks(network, not self.draft_as_stored, self.target_engine)
-        except NotCompiled:
-            note("using the torch engine for the drafter; add --engine fused once to compile the much faster default")
-        except ModelEdited as edit:
-            note(f"using the torch engine for the drafter, as {edit}")
+        except (NotCompiled, ModelEdited) as cause:
+            note_torch_engine(" for the drafter", cause)
 
     def start(self, model: LanguageModel, int8: bool, who: str = "") -> Engine:
         has_mla = isinstance(model, DeepSeekFlashMini)
@@ -134,12 +132,17 @@ class Launcher:
         if self.name == "fused" and has_numba():
             try:
                 return start_fused(model, int8, self.may_compile)
-            except NotCompiled:
-                note(f"using the torch engine{who}; add --engine fused once to compile the much faster default")
-            except ModelEdited as edit:
-                require(not self.insisting, f"{edit}, so {self.insisting} would run another model; leave it out")
-                note(f"using the torch engine{who}, as {edit}")
+            except (NotCompiled, ModelEdited) as cause:
+                require(not self.insisting, f"{cause}, so {self.insisting} would run another model; leave it out")
+                note_torch_engine(who, cause)
         return TorchEngine(model, self.attn)
+
+
+def note_torch_engine(who: str, cause: NotCompiled | ModelEdited) -> None:
+    if isinstance(cause, NotCompiled):
+        note(f"using the torch engine{who}; add --engine fused once to compile the much faster default")
+    else:
+        note(f"using the torch engine{who}, as {cause}")
 
 
 def start_fused(model: LanguageModel, int8: bool = False, may_compile: bool = True) -> Engine:

@@ -37,6 +37,13 @@ SHAPES = {
 }
 
 
+def from_python(kernel):
+    """One of the fused engine's inner kernels, compiled so that Python can call it."""
+    from engines import jit
+
+    return jit.kernel(kernel.py_func, no_cpython_wrapper=False)
+
+
 def random_model(cfg, seed=0, **changes):
     """With norm weights that are not 1 and router biases that are not 0."""
     torch.manual_seed(seed)

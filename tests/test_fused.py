@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import warm
-from helpers import ROOT, SHAPES, complete, copy_of_the_source, generator_for, random_llama, random_model
+from helpers import ROOT, SHAPES, complete, copy_of_the_source, from_python, generator_for, random_llama, random_model
 
 from checking.toys import toy_tokenizer
 from config import PRESETS, SampleConfig, UserError
@@ -29,10 +29,6 @@ pytestmark = pytest.mark.slow
 
 from engines import fused, int8, jit, kernels, threads  # noqa: E402
 from engines.fused_deepseek import FusedDeepSeek  # noqa: E402
-
-
-def from_python(kernel):
-    return jit.kernel(kernel.py_func, no_cpython_wrapper=False)
 
 
 def product(x, w, rows):

@@ -8,19 +8,15 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, random_llama
+from helpers import ROOT, from_python, random_llama
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.slow
 
-from engines import attention, fused_llama, integer_simd, jit, kernels, simd  # noqa: E402
+from engines import attention, fused_llama, integer_simd, kernels, simd  # noqa: E402
 from engines.fused_llama import FusedLlama  # noqa: E402
 
 EVERY_FLOAT16 = np.arange(-(2**15), 2**15).astype(np.int16)
-
-
-def from_python(kernel):
-    return jit.kernel(kernel.py_func, no_cpython_wrapper=False)
 
 
 @pytest.mark.parametrize("int8", [False, True])
