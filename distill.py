@@ -18,17 +18,16 @@ import hashlib
 import itertools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from support.cli import Flags, run_script
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from config import (
     BLOCK_DISTILLING,
@@ -42,32 +41,32 @@ from config import (
     flag,
     require,
 )
-from dataio.conversations import unmasked
 from dataio.drafter_file import fingerprint, new_network, split_name, unpack
 from dataio.loading import default_model, open_model, read_drafter
 from dataio.prompts import parse_template_options
 from dataio.tokenizer import Tokenizer
-from dataio.tokens import Corpus, thinned, valid_batches
+from dataio.tokens import Corpus
 from decoding.completion import Completion
 from decoding.costs import step_size
 from decoding.drafters import drafter_for
-from decoding.interfaces import Drafter
 from decoding.randomness import Randomness
 from engines import Job, has_numba
 from evaluation.prompt_sets import load_questions, request_for
 from generate import Generator
 from generation.batch import Order
 from model import DeepSeekFlashMini
-from support.console import note, progress_bar
+from support.console import note
+from support.devices import keep_freed_memory
 from train import fit
 from training.block_run import VALID_TOKENS, BlockLoss
-from training.draft_loss import TEMPERATURE, draft_loss
-from training.fast_loss import masked_mean
+from training.head_run import FALLOFF as FALLOFF
+from training.head_run import HEAD_VALID_TOKENS, DraftLoss
+from training.head_run import unrolled as unrolled
 from training.own_text import TOPICS, Texts, collect, token_counts, write_freely
-from training.report import Report, acceptance_report
+from training.report import Report
 from training.run import Run
 from training.start import Start, require_same, sole_run
-from training.time_limit import affordable, reserve_time, time_to_write
+from training.time_limit import affordable, reserve_time, seconds_to_judge, time_to_write
 from training.verdict import judge, note_break_even
 from zoo.blocks import BlockNetwork
 from zoo.llama import LanguageModel, Llama
@@ -76,74 +75,6 @@ Prompt = str | list[str]  # alone, or after its system message
 PARALLEL = 16  # answers that the model writes at once, on an engine that gains by it
 LEAST_WINDOWS = 3  # of its own text, however little time there is
 LARGE = 50e6  # weights
-JUDGING = 0.1  # of the time that training took
-HEAD_VALID_TOKENS = 20_000
-FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
-
-
-def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: int) -> Iterator[Tensor]:
-    """Draft from every position at once, just as `MTPDrafter` would if each draft were the true token.
-
-    At step k, row i holds the logits for token i + k + 2, which the trunk predicts at i + k + 1.
-    """
-    count, last = tokens.shape[1] - steps, model.cfg.n_mtp - 1
-    hidden = hidden[:, :count]
-    everything = hidden.new_full((count, count), -torch.inf)
-    causal, own_row = everything.triu(1), everything.clone().fill_diagonal_(0)
-    blank = hidden.new_zeros(len(hidden), count, model.cfg.kv_rank + model.cfg.rope_dim)
-    for k in range(steps):
-        if k <= last:  # a module's first step sees the rows up to its own, as in train.py
-            rows, mask = blank.clone(), causal
-        else:  # later steps add only the row's own earlier drafts; the other rows' never existed for it
-            rows, mask = torch.cat([rows, blank], dim=1), torch.cat([mask, own_row], dim=1)
-        rope = model.rope[max(0, k - last) :][:count]
-        embedded = F.embedding(tokens[:, k + 1 : k + 1 + count], model.embed.weight)
-        hidden = model.mtp[min(k, last)](hidden, embedded, rope, mask, rows)
-        yield model.head(hidden)
-
-
-class DraftLoss(nn.Module):
-    """How far each draft's distribution is from the trunk's whole one."""
-
-    def __init__(self, model: DeepSeekFlashMini, steps: int, cfg: TrainConfig) -> None:
-        super().__init__()
-        self.model, self.steps, self.cfg = model, steps, cfg
-
-    def drafted(self, windows: Tensor, temperature: float = 1.0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each step: the trunk's probabilities, the head's logits, and which rows are scored and not masked."""
-        tokens = unmasked(windows[:, :-1])
-        with torch.no_grad():
-            hidden, logits = self.model.forward_trunk(tokens)
-            p = (logits.float() / temperature).softmax(-1)
-        for k, draft_logits in enumerate(unrolled(self.model, hidden, tokens, self.steps)):
-            rows = slice(k + 1, k + 1 + draft_logits.shape[1])
-            yield p[:, rows], draft_logits.float() / temperature, windows[:, 1:][:, rows] >= 0
-
-    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        routers, losses, passes = self.model.routers()[-self.model.cfg.n_mtp :], [], defaultdict(list)
-        for k, (p, logits, scored) in enumerate(self.drafted(windows, TEMPERATURE)):
-            losses.append(masked_mean(torch.stack(draft_loss(p, logits)), scored, (-2, -1)))
-            router = routers[min(k, len(routers) - 1)]
-            passes[router].append((router.load, router.imbalance))
-        for router, records in passes.items():  # a router remembers one pass, and the last module makes several
-            loads, imbalances = map(torch.stack, zip(*records, strict=True))
-            router.load, router.imbalance = loads.sum(0), imbalances.mean()
-        weights = FALLOFF ** torch.arange(self.steps, device=windows.device)
-        loss, shown = (torch.stack(losses, dim=1) * weights).sum(1) / weights.sum()
-        return loss + self.cfg.balance_weight * sum(router.imbalance for router in routers), shown
-
-    @torch.no_grad()
-    def validate(self, data: Corpus) -> Report:
-        """Σ min(p, q) for each draft in a row, and the share of drafts that would be rejected."""
-        overlaps, rows, window = torch.zeros(self.steps), torch.zeros(self.steps), self.model.cfg.max_seq_len
-        batches = list(valid_batches(thinned(data.valid, HEAD_VALID_TOKENS, window), window, batch_size=2))
-        for windows in progress_bar(batches, desc="validating", leave=False, delay=2):
-            if windows.shape[1] > self.steps + 1:
-                for k, (p, logits, scored) in enumerate(self.drafted(windows.to(self.model.head.weight.device))):
-                    overlaps[k] += torch.minimum(p, logits.softmax(-1))[scored].sum().item()
-                    rows[k] += scored.sum().item()
-        accept = (overlaps / rows.clamp(min=1)).tolist()
-        return {"val_reject": 1 - sum(accept) / self.steps, **acceptance_report(accept)}
 
 
 def write_own_text(
@@ -287,21 +218,20 @@ def fit_and_judge(
     tokenizer = run.data.tokenizer
     device = start.dist.device
     generator = as_users_decode(model, tokenizer, device)
-    drafter: Drafter
     if isinstance(run.model, BlockNetwork):
         longest = run.model.cfg.block_size - 1
-        drafter = drafter_for(generator.launcher.start_drafter(copy(run.model)), generator.target_engine, capacity=1)
+        network = generator.launcher.start_drafter(copy(run.model))
+        note_break_even(generator, partial(drafter_for, network), longest, run.data.valid)
     else:
         longest = run.task["unroll"]
-        drafter = generator.drafter("mtp", capacity=1)
-    note_break_even(generator.target_engine, drafter, longest)
+        note_break_even(generator, "mtp", longest, run.data.valid)
     if is_large(model) and generator.target_engine.name == "fused" and run.task["drafter"] in ("dflash", "lora-inject"):
         note("hint: this kind runs in torch; --drafter dflash-published runs on the fused kernels, and costs far less")
 
     def judge_best(draft: str) -> str | None:
         best = as_users_decode(open_model(run.out / "best.pt")[0], tokenizer, device) if draft == "mtp" else generator
         temperature = run.task["own_temperature"]
-        return judge(best.stream, best.context, draft, longest, run.data.valid, temperature, JUDGING * run.at.seconds)
+        return judge(best.stream, best.context, draft, longest, run.data.valid, temperature, seconds_to_judge(run))
 
     run.judge = judge_best
     reserve_time(start, run)
@@ -353,6 +283,7 @@ def fit_block_drafter(start: Start, options: DistillConfig) -> None:
     data = load_text(start, model, tokenizer, cfg, window, shape.block_size, teacher)
     run = start.run(network.requires_grad_(True), data, cfg)
     objective = BlockLoss(network, teacher.target_engine if teacher else None)
+    keep_freed_memory(any_size=True)  # the target's logits for one window are 100 MB or more
 
     def validate(data: Corpus) -> Report:
         run.save(f"step-{run.at.step:06}.pt")  # for evaluate.py to compare

@@ -55,6 +55,11 @@ def test_minutes_bound_the_whole_command(clock, capsys):
     assert said.index("to break even") < said.index("step ") < said.index("--draft ngram reaches")
 
 
+def test_a_long_run_keeps_only_a_few_minutes_for_its_ending(clock):
+    distill.main(f"{USUAL} --minutes 600 --own-tokens 200 --stop-at 1".split())
+    assert checkpoint.read_any("run/last.pt")["training"]["task"]["reserved_seconds"] == pytest.approx(300, abs=30)
+
+
 def test_a_run_that_was_bound_by_the_clock_resumes_on_the_text_that_it_had(clock):
     distill.main(f"{USUAL} --minutes 5 --stop-at 3".split())
     before = written()
@@ -74,7 +79,9 @@ def test_own_tokens_win_over_minutes(clock, capsys):
 def test_a_drafter_that_does_not_pay_is_not_recommended(clock, capsys):
     """By this clock no drafter can pay, as verifying a draft takes as long as a step."""
     distill.main(f"{USUAL} --steps 2 --own-tokens 200 --own-temperature 0".split())
-    *_, judged, advice = capsys.readouterr().err.strip().splitlines()
+    said = capsys.readouterr().err
+    assert "it needs an accepted length of about 4.0 with 3 draft(s)" in said
+    *_, judged, advice = said.strip().splitlines()
     assert "at temperature 0," in judged and "it does not pay" in judged
     assert "run/best.pt" in advice and "--draft" not in advice and "try:" not in advice
 
@@ -112,6 +119,15 @@ def test_the_sampled_softmax_estimates_the_whole_one(monkeypatch):
     torch.testing.assert_close(narrow_p[..., :100], p[..., kept])
     torch.testing.assert_close(narrow_p.sum(-1), p.sum(-1))
     torch.testing.assert_close(narrow_logits.softmax(-1)[..., :100], logits.softmax(-1)[..., kept], rtol=0.25, atol=0)
+
+
+def test_no_block_is_spent_on_a_prompt_while_an_answer_has_room():
+    loss = BlockLoss(block_network("dflash", random_model(ODD), anchors=6))
+    windows = torch.randint(53, (1, 41))
+    windows[:, :30] = ~windows[:, :30]
+    scored = loss.drafted(windows)[2]
+    assert scored.shape == (1, 6, 3)
+    assert scored.all()
 
 
 def test_an_engine_teaches_what_the_model_would():

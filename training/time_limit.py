@@ -12,6 +12,8 @@ from training.run import Run
 from training.start import Start
 
 WRITING, ENDING, LEAST_TRAINING = 0.3, 0.15, 0.25  # shares of the time; the ending is a validation and the verdict
+LONGEST_ENDING = 300  # seconds
+JUDGING = 0.1  # of the time that training took
 TRAINED_PER_VALIDATED = 8  # tokens
 
 
@@ -34,10 +36,14 @@ def reserve_time(start: Start, run: Run) -> None:
     if start.last or not run.cfg.minutes:
         return
     seconds = 60 * run.cfg.minutes
-    reserved = time.perf_counter() - start.began + ENDING * seconds
+    reserved = time.perf_counter() - start.began + min(ENDING * seconds, LONGEST_ENDING)
     if reserved > (1 - LEAST_TRAINING) * seconds:
         note("starting took most of --minutes, so the command will run over")
     run.task["reserved_seconds"] = min(reserved, (1 - LEAST_TRAINING) * seconds)
+
+
+def seconds_to_judge(run: Run) -> float:
+    return min(JUDGING * run.at.seconds, LONGEST_ENDING / 2)
 
 
 def affordable(run: Run, most_tokens: int) -> Corpus:

@@ -1,8 +1,9 @@
-"""Whether a drafter pays: what it must reach, by the engine's costs, and what it did reach, by the clock."""
+"""Whether a drafter pays: what it must reach, and what it did reach. Both are taken by the clock."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,28 +11,41 @@ import numpy as np
 from dataio.conversations import unmasked
 from dataio.tokens import as_batch
 from decoding.completion import Completion
-from decoding.engine import Engine
-from decoding.interfaces import Drafter
-from decoding.pace import round_costs
+from generation.generator import BaseGenerator
+from generation.request import DrafterClass
 from support.console import note, progress_bar
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 64, 64
+TIMED_PASSES = 9
 LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of so short a timing
-
-
-def note_break_even(engine: Engine, drafter: Drafter, longest: int) -> None:
-    """A round that costs c plain steps must give c tokens."""
-    costs = round_costs(engine, drafter.cost, drafter.round_cost, longest)
-    note(
-        f"to break even on the {engine.name} engine, it needs an accepted length of about {costs[-1] / costs[0]:.2f} "
-        f"with {longest} draft(s) in a round"
-    )
 
 
 def openings(tokens: np.ndarray, length: int) -> Iterator[list[int]]:
     """Stretches from all over the held-out text."""
     for start in np.unique(np.linspace(0, max(0, len(tokens) - length), PROMPTS).astype(int)):
         yield unmasked(as_batch([tokens[start : start + length]]))[0].tolist()
+
+
+def pass_seconds(completion: Completion) -> float:
+    """The median of a few passes, and so not the first, which reads the prompt."""
+    times = [time.perf_counter()]
+    completion.readers.append(lambda record: times.append(time.perf_counter()))
+    while len(times) <= TIMED_PASSES and not completion.finish_reason:
+        completion.advance()
+    return float(np.median(np.diff(times)))
+
+
+def note_break_even(generator: BaseGenerator, draft: str | DrafterClass, longest: int, held_out: np.ndarray) -> None:
+    """A round that takes as long as c plain steps must give c tokens. Untrained drafts take as long as good ones."""
+    prompt = next(openings(held_out, min(PROMPT_TOKENS, generator.context // 4 + 1)))
+    new_tokens = min(TIMED_PASSES * (longest + 1), generator.context - len(prompt))
+    stream = partial(generator.stream, prompt, max_new_tokens=new_tokens, ignore_eos=True)
+    step = pass_seconds(stream())
+    round = pass_seconds(stream(spec=True, draft=draft, draft_length=longest))
+    note(
+        f"to break even on the {generator.target_engine.name} engine, it needs an accepted length of about "
+        f"{max(1, round / step):.1f} with {longest} draft(s) in a round"
+    )
 
 
 def judge(
