@@ -54,6 +54,7 @@ from engines import Job, has_numba
 from evaluation.prompt_sets import load_questions, request_for
 from generate import Generator
 from generation.batch import Order
+from generation.request import DrafterClass
 from model import DeepSeekFlashMini
 from support.console import note
 from support.devices import keep_freed_memory
@@ -218,13 +219,14 @@ def fit_and_judge(
     tokenizer = run.data.tokenizer
     device = start.dist.device
     generator = as_users_decode(model, tokenizer, device)
+    drafter: str | DrafterClass
     if isinstance(run.model, BlockNetwork):
         longest = run.model.cfg.block_size - 1
-        network = generator.launcher.start_drafter(copy(run.model))
-        note_break_even(generator, partial(drafter_for, network), longest, run.data.valid)
+        drafter = partial(drafter_for, generator.launcher.start_drafter(copy(run.model)))
     else:
         longest = run.task["unroll"]
-        note_break_even(generator, "mtp", longest, run.data.valid)
+        drafter = "mtp"
+    note_break_even(generator.stream, generator.context, drafter, longest, run.data.valid)
     if is_large(model) and generator.target_engine.name == "fused" and run.task["drafter"] in ("dflash", "lora-inject"):
         note("hint: this kind runs in torch; --drafter dflash-published runs on the fused kernels, and costs far less")
 

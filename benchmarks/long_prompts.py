@@ -54,11 +54,22 @@ def peer_rates(cfg: LongConfig, length: int) -> tuple[float, float]:
     return llama.batched_rates(cfg.gguf, torch.get_num_threads(), length + 256, length, NEW_TOKENS, requests=1)
 
 
-def predictions(engine: Engine, windows: Tensor) -> Tensor:
-    """Log-probabilities for the second half of each window, which is the part that llama-perplexity scores."""
-    size = windows.shape[1]
-    steps = [engine.step(text[:-1], engine.new_cache(size), size // 2) for text in windows.tolist()]
-    return torch.cat([torch.as_tensor(step.logits) for step in steps]).log_softmax(-1)
+def predictions(engine: Engine, window: Tensor) -> Tensor:
+    """Log-probabilities for every token of the window but the first."""
+    context = window[:-1].tolist()
+    return torch.as_tensor(engine.step(context, engine.new_cache(len(context)), len(context)).logits).log_softmax(-1)
+
+
+def score(engine: Engine, windows: Tensor, unrounded: Engine | None = None) -> tuple[Tensor, float]:
+    """Each token's loss, and the mean KL divergence from `unrounded`."""
+    losses = []
+    divergence = 0.0
+    for window in windows:
+        found = predictions(engine, window)
+        losses.append(F.nll_loss(found, window[1:], reduction="none"))
+        if unrounded:
+            divergence += F.kl_div(found, predictions(unrounded, window), reduction="batchmean", log_target=True).item()
+    return torch.cat(losses), divergence / len(windows)
 
 
 def compare_caches(generator: Generator, tokens: list[int], cfg: LongConfig) -> None:
@@ -68,18 +79,21 @@ def compare_caches(generator: Generator, tokens: list[int], cfg: LongConfig) -> 
     require(isinstance(engine, FusedLlama), "--perplexity needs a Llama model on the fused engine")
     assert isinstance(engine, FusedLlama)
     unrounded = FusedLlama(engine.model) if cfg.divergence else None
-    print("| window | cache | perplexity |" + " divergence |" * cfg.divergence)
+    print("| window | float32 cache | float16 cache | change, and its standard error |" + " KL |" * cfg.divergence)
     for size in cfg.lengths or (256, 4096):
         count = max(1, cfg.scored_tokens // size)
+        require(count * size <= len(tokens), f"--text {cfg.text} has fewer than {count * size} tokens")
         windows = torch.tensor(tokens[: count * size]).view(count, size)
-        exact = predictions(unrounded, windows) if unrounded else None
-        for cache_type in (torch.float32, torch.float16):
-            engine.cache_type = cache_type
-            found = predictions(engine, windows)
-            row = f"| {size} | {cache_type} | {F.nll_loss(found, windows[:, -(size // 2) :].flatten()).exp():.4f} |"
-            if exact is not None:
-                row += f" {F.kl_div(found, exact, reduction='batchmean', log_target=True):.5f} |"
-            print(row, flush=True)
+        engine.cache_type = torch.float32
+        wide, wide_divergence = score(engine, windows, unrounded)
+        engine.cache_type = torch.float16
+        narrow, narrow_divergence = score(engine, windows, unrounded)
+        change = narrow - wide
+        error = change.std() / len(change) ** 0.5
+        row = f"| {size} | {wide.mean().exp():.4f} | {narrow.mean().exp():.4f} | {change.mean():+.3%} ± {error:.3%} |"
+        if unrounded:
+            row += f" {wide_divergence:.5f} and {narrow_divergence:.5f} |"
+        print(row, flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:

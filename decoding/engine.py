@@ -193,7 +193,8 @@ class Model(Protocol):
 
 
 def as_engine(model: Model) -> Engine:
-    return model if isinstance(model, Engine) else TorchEngine(cast(LanguageModel, model))
+    is_engine = isinstance(model, TorchEngine | StandIn | Engine)  # the last test reads every attribute, and so is slow
+    return cast(Engine, model) if is_engine else TorchEngine(cast(LanguageModel, model))
 
 
 def chosen_attn(model: LanguageModel) -> str | None:

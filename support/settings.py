@@ -4,7 +4,10 @@ import inspect
 import math
 import re
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
+
+signature = cache(inspect.signature)  # every request makes settings
 
 
 class UserError(ValueError):
@@ -45,7 +48,7 @@ class Settings:
     """Holds each field to the limits that `option` gave it."""
 
     def __new__(cls, *_: Any, **values: Any) -> Any:
-        parameters = inspect.signature(cls.__init__).parameters  # a subclass may take more than its fields
+        parameters = signature(cls.__init__).parameters  # a subclass may take more than its fields
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         unknown = sorted(values.keys() - parameters.keys())
         require(

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from helpers import ODD, byte_tokenizer, random_model
@@ -17,6 +19,10 @@ def pytest_collection_modifyitems(items):
     compiled twice. The quick tests then even out the finish.
     """
     items.sort(key=lambda item: not (item.get_closest_marker("slow") or item.get_closest_marker("slowest")))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would search all that has been imported
 
 
 @pytest.fixture(params=DEVICES)

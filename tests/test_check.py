@@ -33,6 +33,8 @@ from config import SampleConfig, SpecConfig, UserError
 from decoding.interfaces import one_hot
 from decoding.randomness import SharedNoise
 
+pytestmark = pytest.mark.slow
+
 CHAPTER_RULE = re.search(
     r"(?s)```python\n([^`]*def rule\(.*?)\n\n\n", (ROOT / "docs/5-exactness.md").read_text("utf-8")
 )[1]

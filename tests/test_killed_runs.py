@@ -84,6 +84,7 @@ def test_distilling_is_killed_as_it_writes_and_again_as_it_trains(kind, small_ch
     assert_same_and_tidy("whole", "killed")
 
 
+@pytest.mark.slowest
 def test_a_killed_torchrun_resumes():
     synthetic.write_stories(Path("stories.txt"), count=20)
     flags = "--steps 20 --evals 2 --out"

@@ -106,6 +106,7 @@ def tiny_pair():
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("length", [3, "auto"])
 @pytest.mark.parametrize("rule", ["rejection", "block", "match"])
+@pytest.mark.slow
 def test_every_sequence_keeps_its_probability(rule, length, settings):
     generator, options = tiny_pair(), {"verify": rule, "draft_length": length}
     runs = [complete(generator, sample=i, draft="other", **options, **SETTINGS[settings]) for i in range(20)]

@@ -11,8 +11,6 @@ import numpy as np
 from dataio.conversations import unmasked
 from dataio.tokens import as_batch
 from decoding.completion import Completion
-from generation.generator import BaseGenerator
-from generation.request import DrafterClass
 from support.console import note, progress_bar
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 64, 64
@@ -35,15 +33,18 @@ def pass_seconds(completion: Completion) -> float:
     return float(np.median(np.diff(times)))
 
 
-def note_break_even(generator: BaseGenerator, draft: str | DrafterClass, longest: int, held_out: np.ndarray) -> None:
+def note_break_even(
+    stream: Callable[..., Completion], context: int, draft: object, longest: int, held_out: np.ndarray
+) -> None:
     """A round that takes as long as c plain steps must give c tokens. Untrained drafts take as long as good ones."""
-    prompt = next(openings(held_out, min(PROMPT_TOKENS, generator.context // 4 + 1)))
-    new_tokens = min(TIMED_PASSES * (longest + 1), generator.context - len(prompt))
-    stream = partial(generator.stream, prompt, max_new_tokens=new_tokens, ignore_eos=True)
-    step = pass_seconds(stream())
-    round = pass_seconds(stream(spec=True, draft=draft, draft_length=longest))
+    prompt = next(openings(held_out, min(PROMPT_TOKENS, context // 4 + 1)))
+    new_tokens = min(TIMED_PASSES * (longest + 1), context - len(prompt))
+    complete = partial(stream, prompt, max_new_tokens=new_tokens, ignore_eos=True)
+    plain = complete()
+    step = pass_seconds(plain)
+    round = pass_seconds(complete(spec=True, draft=draft, draft_length=longest))
     note(
-        f"to break even on the {generator.target_engine.name} engine, it needs an accepted length of about "
+        f"to break even on the {plain.meta['engine']} engine, it needs an accepted length of about "
         f"{max(1, round / step):.1f} with {longest} draft(s) in a round"
     )
 
