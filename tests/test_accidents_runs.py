@@ -157,6 +157,7 @@ def test_damaged_tokens_are_made_again(damage, capsys):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow
 def test_a_models_own_text_is_written_again(damage):
     fit_drafter("--out whole")
     fit_drafter("--stop-at 2")
@@ -263,6 +264,7 @@ def pasted(words):
 
 @odd_names
 @pytest.mark.parametrize("name", [*NAMES, pytest.param("".join(NAMES), id="picture", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_odd_names_work_from_training_to_export(name, monkeypatch):
     pytest.importorskip("gguf")
     said = []

@@ -242,6 +242,7 @@ def last_weights(folder):
     return checkpoint.read_any(Path(folder, "last.pt"))["weights"]
 
 
+@pytest.mark.slow
 def test_a_short_run_beats_its_baselines(short_run, reciter):
     """Beating the untrained network shows that it learnt, and beating the blind one that it uses the context."""
     _, folder = short_run
@@ -261,6 +262,7 @@ def test_a_short_run_beats_its_baselines(short_run, reciter):
     assert accepted_length[trained] > accepted_length[f"{trained}:no-injection"] + 0.3
 
 
+@pytest.mark.slow
 def test_a_paused_run_ends_with_the_very_same_weights(short_run):
     flags, folder = short_run
     distill.main([*flags, "--out", "halves", "--stop-at", "7"])

@@ -47,6 +47,7 @@ def written():
     return sum(json.loads(line)["tokens"] for line in file.read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_minutes_bound_the_whole_command(clock, capsys):
     distill.main(f"{USUAL} --minutes 5".split())
     assert 0.8 * 300 < clock.now < 300
@@ -55,11 +56,13 @@ def test_minutes_bound_the_whole_command(clock, capsys):
     assert said.index("to break even") < said.index("step ") < said.index("--draft ngram reaches")
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_only_a_few_minutes_for_its_ending(clock):
     distill.main(f"{USUAL} --minutes 600 --own-tokens 200 --stop-at 1".split())
     assert checkpoint.read_any("run/last.pt")["training"]["task"]["reserved_seconds"] == pytest.approx(300, abs=30)
 
 
+@pytest.mark.slow
 def test_a_run_that_was_bound_by_the_clock_resumes_on_the_text_that_it_had(clock):
     distill.main(f"{USUAL} --minutes 5 --stop-at 3".split())
     before = written()
@@ -69,6 +72,7 @@ def test_a_run_that_was_bound_by_the_clock_resumes_on_the_text_that_it_had(clock
     assert checkpoint.read_any("run/last.pt")["training"]["position"]["step"] == 5
 
 
+@pytest.mark.slow
 def test_own_tokens_win_over_minutes(clock, capsys):
     distill.main(f"{USUAL} --minutes 1 --own-tokens 900".split())
     assert written() >= 900
@@ -76,6 +80,7 @@ def test_own_tokens_win_over_minutes(clock, capsys):
     assert checkpoint.read_any("run/last.pt")["training"]["position"]["seconds"] > 45
 
 
+@pytest.mark.slow
 def test_a_drafter_that_does_not_pay_is_not_recommended(clock, capsys):
     """By this clock no drafter can pay, as verifying a draft takes as long as a step."""
     distill.main(f"{USUAL} --steps 2 --own-tokens 200 --own-temperature 0".split())

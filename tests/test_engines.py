@@ -89,12 +89,14 @@ def graphs(monkeypatch):
 @pytest.mark.parametrize(
     "build", [lambda: random_model(SHAPES["groups"], n_mtp=1), lambda: random_llama(8)], ids=["ours", "llama"]
 )
+@pytest.mark.slow
 def test_fixed_shapes_give_the_models_logits_from_two_graphs_each(build, graphs, device):
     model = build().to(device)
     check_against(model, Compiled(model, device), device)
     assert graphs.frame_count == 2 + 2 * model.cfg.n_mtp
 
 
+@pytest.mark.slow
 def test_nothing_compiles_once_a_request_has_begun(graphs, device):
     model = random_model(replace(ODD, vocab_size=8))
     compiled, plain = (generator_for(model, TOKENS, device=device, engine=engine) for engine in ("compiled", "torch"))

@@ -84,6 +84,7 @@ def test_logits_equal_transformers(variant, engine):
 
 
 @pytest.mark.parametrize("kind", ["dflash", "lora-inject"])
+@pytest.mark.slow
 def test_a_block_drafter_learns_from_the_models_answers(kind, monkeypatch):
     monkeypatch.setattr(engines, "has_numba", lambda: False)  # no compiling here
     saved("qwen3")

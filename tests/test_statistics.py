@@ -20,7 +20,7 @@ from decoding.randomness import SharedNoise
 TOKENS = toy_tokenizer("a", "b", "c", "d")
 PROMPT = [1, 2, 3, 1, 2, 4, 2, 1, 3, 3, 2, 2, 4, 1, 1, 4, 3, 4, 4, 1, 2]  # every pair recurs, so lookup drafts
 TEMPERATURE, TOP_K, LENGTH = 1.6, 4, 3
-BLOCK_DRAFTERS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("dflash", "lora-inject")]
+OTHER_DRAFTERS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("ngram", "other", "dflash", "lora-inject")]
 
 
 def p_value(samples=400, attn=None, engine="torch", **speculation):
@@ -48,7 +48,7 @@ def test_plain_decoding(engine):
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block", "match"])
-@pytest.mark.parametrize("drafter", ["mtp", "ngram", "other", *BLOCK_DRAFTERS])
+@pytest.mark.parametrize("drafter", ["mtp", *OTHER_DRAFTERS])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_every_drafter_and_lossless_rule(drafter, rule, engine):
     assert p_value(engine=engine, draft=drafter, verify=rule, draft_length=2) > ALPHA

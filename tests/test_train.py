@@ -262,6 +262,7 @@ def test_distilling_balances_over_every_unrolled_step():
     torch.testing.assert_close(balanced - plain, first.imbalance + sum(imbalances[:3]) / 3)
 
 
+@pytest.mark.slow
 def test_distilling_improves_the_head_alone_and_resumes():
     fit("--steps 40 --mtp-weight 0")
     flags = ["--data", "stories.txt", "--steps", "30", "--evals", "6", "--device", "cpu"]
