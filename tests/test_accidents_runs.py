@@ -263,7 +263,7 @@ def pasted(words):
 
 
 @odd_names
-@pytest.mark.parametrize("name", [*NAMES, pytest.param("".join(NAMES), id="picture", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*NAMES, pytest.param("".join(NAMES), id="picture")])
 @pytest.mark.slow
 def test_odd_names_work_from_training_to_export(name, monkeypatch):
     pytest.importorskip("gguf")
