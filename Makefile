@@ -1,10 +1,11 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test test-ci test-all lint
+.PHONY: demo test test-ci test-all collect lint
 
-demo: .venv/requirements.txt
+demo: $(VENV)/requirements.txt
 	$(BIN)/python generate.py --ckpt bundled --spec --prompt "Once upon a time"
 	$(BIN)/python generate.py --ckpt bundled --spec --prompt "在深夜，"
 	$(BIN)/python generate.py --ckpt bundled --compare --prompt "Once upon a time" --engine torch
@@ -14,22 +15,26 @@ demo: .venv/requirements.txt
 	@echo "The fused engine has no such idle time left in so small a model. It is much faster, and drafts gain it nothing."
 
 # The quick tests, then those and the slow ones, then every test. pyproject.toml says what each mark means.
-test: .venv/requirements-dev.txt
+test: $(VENV)/requirements-dev.txt
 	$(PYTEST)
 
-test-ci: .venv/requirements-dev.txt
+test-ci: $(VENV)/requirements-dev.txt
 	$(PYTEST) -m "not slowest"
 
-test-all: .venv/requirements-dev.txt
+test-all: $(VENV)/requirements-dev.txt
 	$(PYTEST) -m ""
 
-lint: .venv/requirements-dev.txt
+# In a new environment, this shows that the README's `python -m pytest` starts with requirements.txt alone.
+collect: $(VENV)/requirements.txt
+	$(BIN)/python -m pytest -qq --collect-only -m ""
+
+lint: $(VENV)/requirements-dev.txt
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# A copy of a requirements file inside .venv records that it has been installed.
-.venv/%.txt: %.txt requirements.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+# A copy of a requirements file inside the environment records that it has been installed.
+$(VENV)/%.txt: %.txt requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -r $<
 	cp $< $@

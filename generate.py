@@ -21,15 +21,17 @@ from support.cli import run_script
 import numpy as np
 
 from config import require
-from decoding.drafters import NgramDrafter
-from decoding.engine import Engine, Model, Rows, States, as_engine
+from decoding.engine import Engine, Rows, States
 from decoding.history import History
-from decoding.interfaces import Distribution, Drafter, Pace, Round, Rule, Watcher, as_drafter
+from decoding.interfaces import Distribution, Drafter, Pace, Round, Rule, Watcher
 from decoding.probabilities import TargetDistributions, probabilities
 from decoding.randomness import Randomness
 from decoding.rules import block_rule, match_rule, topp_rule
-from generation import BaseGenerator, Lesson, run_command
-from generation import load_model as load_model
+from workshop.drafters.ngram import NgramDrafter
+from workshop.runtime.generator import BaseGenerator
+from workshop.runtime.generator import load_model as load_model
+from workshop.runtime.request import Lesson
+from workshop.terminal.command import run_command
 
 # Read docs/11-the-obvious-version.md first. It is this file without caches, and with one MTP module.
 # Both loops here are made of four things:
@@ -50,9 +52,8 @@ from generation import load_model as load_model
 # ---- Plain decoding ----------------------------------------------------------------------------
 
 
-def plain_tokens(model: Model, history: History, rng: Randomness) -> Iterator[int]:
+def plain_tokens(engine: Engine, history: History, rng: Randomness) -> Iterator[int]:
     """One pass for each token; the first also reads the prompt. The caller decides when to stop."""
-    engine = as_engine(model)
     cache = engine.new_cache(history.capacity)
     while True:
         unread = history.tokens[cache.length :]
@@ -122,14 +123,12 @@ class MTPDrafter(Drafter):
     Its row (gB, D) read a draft, so it is dropped too, and read again in the next round.
     """
 
-    built_in = True  # a drafter of your own leaves this out, and is then wrapped by `as_drafter`
-
-    def __init__(self, model: Model, capacity: int) -> None:
-        require(model.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
-        self.engine = as_engine(model)
-        self.cost = self.engine.cost(1, mtp=True)  # the time that a draft takes, for the pace
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        require(engine.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
+        self.engine = engine
+        self.cost = engine.cost(1, mtp=True)  # the time that a draft takes, for the pace
         self.trunk_states: list[States] = []  # one for each token but the newest
-        self.modules = [ModuleMemory(self.engine, capacity) for _ in range(model.cfg.n_mtp)]
+        self.modules = [ModuleMemory(engine, capacity) for _ in range(engine.cfg.n_mtp)]
 
     def observe(self, hidden: States) -> None:
         """After each pass of the target, take its states [1, s, d] for the tokens that it read and kept."""
@@ -230,7 +229,7 @@ class Speculation:
 
 
 def speculative_tokens(
-    model: Model,
+    engine: Engine,
     history: History,
     rng: Randomness,
     drafter: Drafter,
@@ -239,8 +238,6 @@ def speculative_tokens(
     watchers: Sequence[Watcher] = (),
 ) -> Iterator[int]:
     """One pass for each round, which gives the accepted drafts and one more token."""
-    engine = as_engine(model)
-    drafter = as_drafter(drafter)
     speculation = Speculation(engine, history, rng, drafter, rule, pace, watchers)
     cache = speculation.cache
     taps = drafter.taps  # the layers whose states it wants; MTP names none, and gets the final states
@@ -257,10 +254,10 @@ def speculative_tokens(
         yield from speculation.verify(hidden, logits)
 
 
-# ---- The lesson ends here. generation/ loads a model, reads the flags and prints the text. ------
+# ---- The lesson ends here. workshop/ loads a model, reads the flags and prints the text. --------
 
 RULES: dict[str, Rule] = {"rejection": rejection_rule, "block": block_rule, "match": match_rule, "topp": topp_rule}
-DRAFTERS: dict[str, Callable[[Model, int], Drafter]] = {"mtp": MTPDrafter, "ngram": NgramDrafter}
+DRAFTERS: dict[str, Callable[[Engine, int], Drafter]] = {"mtp": MTPDrafter, "ngram": NgramDrafter}
 
 
 class Generator(BaseGenerator):
@@ -272,7 +269,8 @@ class Generator(BaseGenerator):
 
     @staticmethod
     def lesson() -> Lesson:
-        return Lesson(plain_tokens, speculative_tokens, Speculation, RULES, DRAFTERS)
+        """The workshop has no loop of its own, so it runs the ones that this hands to it."""
+        return Lesson(plain_tokens, speculative_tokens, Speculation, MTPDrafter, RULES, DRAFTERS)
 
 
 def main(argv: list[str] | None = None) -> None:

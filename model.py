@@ -25,6 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, einsum, nn
 
 from config import ModelConfig, UserError, require
+from support.devices import safe_keys
 
 LATENT_EPS = 1e-6  # V3 fixes the epsilon of the two norms inside MLA
 
@@ -118,10 +119,8 @@ def causal_mask(start: int, count: int, like: Tensor) -> Tensor | None:
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
     """softmax(scale q·k + mask) v, for each head. With no mask it is causal."""
-    count = queries.shape[2]
-    if mask is not None and count > 1 and count % 32 == 1:  # https://github.com/pytorch/pytorch/issues/191937
-        keys = keys.contiguous()  # or CUDA would mask the last query wrongly, where heads share a view of their keys
-    is_causal = count > 1 and mask is None
+    is_causal = queries.shape[2] > 1 and mask is None
+    keys = safe_keys(queries, keys, mask)  # the same numbers; this only avoids a bug on CUDA
     return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=is_causal, scale=scale)
 
 

@@ -25,19 +25,19 @@ import numpy as np
 import torch
 
 import train
-from checking.sampling import exact_for
-from checking.statistics import ALPHA, chi_squared_p_value
 from config import LoadConfig, SampleConfig, Settings, UserError, option, require
+from dataio import behaviour
 from decoding.engine import Engine, TopK, TorchEngine, narrowed
 from decoding.probabilities import top_k
-from evaluation.conditions import machine
-from evaluation.prompt_sets import STORIES
-from export import export
 from generate import Generator
 from support.console import progress_bar
 from support.devices import pick_device
-from zoo import comparison
-from zoo.llama import Llama, LlamaConfig
+from workshop.checking.sampling import exact_for
+from workshop.checking.statistics import ALPHA, chi_squared_p_value
+from workshop.evaluation.conditions import machine
+from workshop.evaluation.prompt_sets import STORIES
+from workshop.exporting.command import export
+from workshop.models.llama import Llama, LlamaConfig
 
 PARTS = [20, 1, 5, 1, 9, 65]  # a prompt, plain steps, verify passes, and the case that `model.attention` guards
 
@@ -69,13 +69,13 @@ def logits_in_parts(engine: Engine, tokens: list[int], parts: list[int]) -> np.n
 
 
 def tolerance(engine: Engine) -> float:
-    return comparison.tolerance(engine.new_cache(1).rows.dtype)
+    return behaviour.tolerance(engine.new_cache(1).rows.dtype)
 
 
 def check_logits(engine: Engine, reference: Engine, tokens: list[int]) -> Verdict:
     engine.prepare(len(tokens), speculative=True)
     expected = logits_in_parts(reference, tokens, [len(tokens)])
-    error = comparison.disagreement(logits_in_parts(engine, tokens, PARTS), expected)
+    error = behaviour.disagreement(logits_in_parts(engine, tokens, PARTS), expected)
     return bool(error <= tolerance(engine)), f"off by {error:.1e} of the largest"
 
 

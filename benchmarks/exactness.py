@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, replace
 
 from support.cli import Flags, run_script
 
-from checking.picture import draw, require_drawable
-from checking.sampling import draw_samples, telling_prompt
 from config import LoadConfig, SampleConfig, Settings, option, require
 from dataio.prompts import tokenise_prompt
 from generate import RULES, Generator
+from workshop.checking.picture import draw, require_drawable
+from workshop.checking.sampling import draw_samples, telling_prompt
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     cfg = flags.build(AuditConfig)
     load = flags.build(LoadConfig)
     sampling = replace(flags.build(SampleConfig), max_new_tokens=cfg.max_new_tokens)
-    require(not sampling.stop, "--stop is not supported here; tests/test_exact.py covers it")
+    require(not sampling.stop, "--stop is not supported here; tests/decoding/test_exact.py covers it")
     picture = require_drawable(cfg.picture)
     generator = Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"})
     prompt = tokenise_prompt(generator.checkpoint["prompt"] if cfg.prompt is None else cfg.prompt, generator.tokenizer)

@@ -23,14 +23,14 @@ import torch
 from benchmarks.timing import seconds
 from config import DrafterConfig, SampleConfig
 from dataio import checkpoint
-from dataio.drafter_file import new_network
-from decoding.drafters import drafter_for
 from decoding.history import History
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
-from evaluation.prompt_sets import STORIES
 from generate import Generator
 from model import DeepSeekFlashMini, draw_weights
+from workshop.drafters.blocks import BlockDrafter
+from workshop.evaluation.prompt_sets import STORIES
+from workshop.models.drafter_file import new_network
 
 
 def side_by_side(generator: Generator, prompt: str, sample: int, drafters: list[str | None]) -> list[float]:
@@ -118,7 +118,7 @@ def blocks(ckpt: str) -> None:
     generator = Generator.load(ckpt, device="cpu", quantize="int8")
     engine = generator.target_engine
     network = new_network(DrafterConfig("dflash-published", block_size=16, draft_layers=5), generator.target_model)
-    drafter = drafter_for(generator.launcher.start_drafter(network.for_decoding()), engine, capacity=512)
+    drafter = BlockDrafter(generator.launcher.start_drafter(network.for_decoding()), engine, capacity=512)
     prompt = (generator.tokenizer.encode(STORIES[0]) * 128)[:128]
     history = History(prompt, 512, SampleConfig(), generator.tokenizer)
     cache = engine.new_cache(512)

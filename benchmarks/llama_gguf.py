@@ -7,8 +7,8 @@ import gguf
 from torch import Tensor
 
 from config import require
-from dataio.tokenizer import Tokenizer
-from zoo.llama import Llama
+from dataio.bpe import Tokenizer
+from workshop.models.llama import Llama
 
 NAMES = {
     "input_layernorm": "attn_norm",

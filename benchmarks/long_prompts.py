@@ -73,7 +73,7 @@ def score(engine: Engine, windows: Tensor, unrounded: Engine | None = None) -> t
 
 
 def compare_caches(generator: Generator, tokens: list[int], cfg: LongConfig) -> None:
-    from engines.fused_llama import FusedLlama
+    from workshop.engines.fused.llama import FusedLlama
 
     engine = generator.target_engine
     require(isinstance(engine, FusedLlama), "--perplexity needs a Llama model on the fused engine")

@@ -21,11 +21,11 @@ import torch
 from benchmarks.llama_programs import LlamaCpp
 from config import LoadConfig, Settings, option, require
 from dataio.prompts import tokenise_prompt
-from evaluation.prompt_sets import load_questions, request_for
 from generate import Generator
-from generation.scheduler import Scheduler
 from support.console import need
 from training.plot import save_figure
+from workshop.evaluation.prompt_sets import load_questions, request_for
+from workshop.runtime.scheduler import Scheduler
 
 PLAIN, DRAFTED, PEER = "ours", "ours, with the drafter", "llama.cpp"
 

@@ -17,9 +17,9 @@ import torch
 import transformers
 
 from config import LoadConfig, SampleConfig, require
-from evaluation.prompt_sets import STORIES
-from export import export
 from generate import Generator
+from workshop.evaluation.prompt_sets import STORIES
+from workshop.exporting.command import export
 
 Decoder = Callable[[list[int], SampleConfig], list[int]]  # from a prompt to the tokens generated
 

@@ -21,8 +21,8 @@ from support.cli import Flags, run_script
 import openai
 
 from config import Settings, option, require
-from evaluation.prompt_sets import STORIES
 from generate import Generator
+from workshop.evaluation.prompt_sets import STORIES
 
 SERVE = Path(__file__).resolve().parent.parent / "serve.py"
 DRAFT_LENGTH = 2

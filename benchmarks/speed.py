@@ -26,15 +26,16 @@ from benchmarks import llama_gguf, peers
 from benchmarks.llama_programs import LlamaCpp
 from benchmarks.timing import Lap, arithmetic_rate, memory_bandwidth
 from config import PromptConfig, SampleConfig, Settings, SpecConfig, option
-from dataio.loading import open_model, open_tokenizer
 from dataio.prompts import parse_template_options, tokenise_prompt
+from dataio.tokenizer import load_tokenizer
 from decoding.pace import round_costs
-from evaluation.prompt_sets import load_questions, request_for, spread
-from export import export
 from generate import Generator
 from support.console import progress_bar
 from training.plot import figure_class
-from zoo.llama import Llama
+from workshop.evaluation.prompt_sets import load_questions, request_for, spread
+from workshop.exporting.command import export
+from workshop.models.llama import Llama
+from workshop.models.loading import open_model
 
 WINDOW, WINDOWS = 256, 16  # of text, for perplexity
 # llama.cpp's settings for a draft model: its type, the most drafts, and the probability below which it stops.
@@ -173,7 +174,7 @@ def contestants(cfg: SpeedConfig, spec: SpecConfig, first: Generator, folder: Pa
 
     if cfg.peers and cfg.llama_cpp:
         draft = None if small or draft_name == "ngram" else draft_name
-        if draft and not open_tokenizer(draft).same_vocabulary(first.tokenizer):
+        if draft and not load_tokenizer(draft).same_vocabulary(first.tokenizer):
             draft = None  # llama.cpp refuses a draft model with another vocabulary
         for kind in ("F16", "Q8_0") if small else ("F16", "Q8_0", "Q4_K_M"):
             if not f"llama.cpp {kind}".startswith(cfg.skip):

@@ -11,11 +11,11 @@ from pathlib import Path
 from support.cli import Flags, run_script
 
 from config import LoadConfig, Settings, option
-from evaluation import scoring
-from evaluation.prompt_sets import load_questions, request_for
 from generate import Generator
-from generation.batch import Order
 from support.console import progress_bar
+from workshop.evaluation import scoring
+from workshop.evaluation.prompt_sets import load_questions, request_for
+from workshop.runtime.batch import Order
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from evaluation.prompt_sets import STORIES
+from workshop.evaluation.prompt_sets import STORIES
 
 DECODER = """
 import json, sys, time

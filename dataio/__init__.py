@@ -1,1 +1,1 @@
-"""Everything that is read from or written to disk: text, tokens, checkpoints and prompts."""
+"""Text and records in, tokens out; tokenizers; and our own checkpoint file."""

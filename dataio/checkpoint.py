@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from config import ModelConfig, UserError, require
+from dataio import behaviour
 from dataio.bpe import Tokenizer
-from dataio.saving import RUN_FILES as RUN_FILES
 from dataio.saving import replacing
 from model import DeepSeekFlashMini
-from support.console import note, printable
-from zoo import behaviour
+from support.console import note
+from support.settings import printable
 
 FORMAT_VERSION = 1
 BUNDLED = Path(__file__).resolve().parent.parent / "pretrained" / "mini.pt"

@@ -9,9 +9,7 @@ from pathlib import Path
 from config import DataConfig, UserError, require
 from dataio.bpe import END_OF_TEXT
 from dataio.chat_template import Messages
-from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of
-from dataio.files import find_files as find_files
-from dataio.files import open_text as open_text
+from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of, open_text
 from dataio.layouts import RecordReader
 from dataio.records import FORMATS, JSON_LINES, read_records
 from dataio.tables import Damaged

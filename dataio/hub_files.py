@@ -1,6 +1,7 @@
 """The files of a Hugging Face folder or id. Only JSON, templates and safetensors are ever fetched."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from fnmatch import filter as matching
@@ -116,3 +117,23 @@ class Repository:
             raise UserError(f"{path} is not valid JSON: {error}") from None
         require(isinstance(contents, dict), f"{path} does not hold a JSON object")
         return contents
+
+
+def is_hugging_face(name: object) -> bool:
+    path = Path(str(name)).expanduser()
+    if path.exists():
+        files = files_at(path)
+        return "config.json" in files or bool(other_layout(files)) and not {"best.pt", "last.pt"} & set(files)
+    suffixes, our_folders = (".pt", ".pth", ".json", ".gguf", ".bin", ".safetensors"), ("checkpoints", "exported")
+    looks_like_a_file = path.suffix in suffixes or path.parent.name in our_folders
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name), re.ASCII)) and not looks_like_a_file
+
+
+@contextmanager
+def reading_json(file: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"the {file} of {name} has a missing or malformed entry: {error}") from None

@@ -12,6 +12,7 @@ import tokenizers
 
 from config import require
 from dataio.bpe import Tokenizer, parse_tokenizer
+from dataio.hub_files import Repository, reading_json
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 MARK = "\ud801"  # half of a surrogate pair, which no text that has been read holds
@@ -111,3 +112,15 @@ class HubTokenizer(Tokenizer):
             typed = re.sub(f"{MARK}((?:[0-9a-f]{{2}})+){MARK}", lambda found: bytes.fromhex(found[1]).decode(), part)
             ids += self.literal.encode(typed.replace(MARK, ""), add_special_tokens=False).ids
         return ids
+
+
+def hub_tokenizer(repository: Repository) -> HubTokenizer:
+    configs = [repository.json(file, required=False) for file in ("config.json", "generation_config.json")]
+    options = repository.json("tokenizer_config.json", required=False)
+    if "added_tokens_decoder" not in options:  # older folders name their special tokens apart
+        options |= repository.json("special_tokens_map.json", required=False)
+    if template := repository.find("chat_template.jinja", required=False):
+        options["chat_template"] = template.read_text("utf-8-sig")
+    text = json.dumps(repository.json("tokenizer.json"))
+    with reading_json("tokenizer_config.json", repository.name):
+        return HubTokenizer(text, options, configs, "tokenizer.json")

@@ -16,7 +16,7 @@ from config import UserError
 from dataio.chat_template import Messages
 from dataio.messages import ROLES, NotText, is_learned, is_list_of, plain
 from dataio.records import parse_json
-from support.console import printable
+from support.settings import printable
 
 # Where several of a group are present, the first counts.
 CONVERSATIONS = ("messages", "conversations")

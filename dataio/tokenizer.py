@@ -1,11 +1,16 @@
-"""The public names for tokenizers. The class itself is in bpe.py, which knows nothing of checkpoints."""
+"""Finding a tokenizer by its name. The class itself is in bpe.py, which knows nothing of checkpoints."""
 
-from dataio.bpe import BYTE_OF, END_OF_TEXT, MIN_VOCAB, Tokenizer, parse_tokenizer, train_tokenizer
-from dataio.loading import open_tokenizer
-
-__all__ = ["BYTE_OF", "END_OF_TEXT", "MIN_VOCAB", "Tokenizer", "load_tokenizer", "parse_tokenizer", "train_tokenizer"]
+from dataio import checkpoint
+from dataio.bpe import Tokenizer
+from dataio.hub_files import Repository, is_hugging_face
+from dataio.hub_tokenizer import hub_tokenizer
 
 
 def load_tokenizer(path: object) -> Tokenizer:
     """From a tokenizer.json, or from anything that --ckpt may name."""
-    return open_tokenizer(path)
+    if is_hugging_face(path):
+        return hub_tokenizer(Repository(str(path)))
+    file = checkpoint.locate(path, names=("tokenizer.json", "best.pt", "last.pt"))
+    if file.suffix == ".json":
+        return Tokenizer.from_json(file.read_text("utf-8-sig", "replace"), file)
+    return checkpoint.tokenizer_in(checkpoint.read(file), file)

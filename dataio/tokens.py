@@ -24,7 +24,8 @@ from dataio.files import find_files, format_of
 from dataio.messages import is_learned
 from dataio.records import FORMATS
 from dataio.saving import replacing, writing
-from support.console import note, printable, progress_bar
+from support.console import note, progress_bar
+from support.settings import printable
 
 HELD_OUT = 0.1
 MAX_HELD_OUT, MAX_HELD_OUT_CONVERSATIONS = 1_000_000, 300  # the first in characters

@@ -1,1 +1,1 @@
-"""The parts around the two loops in generate.py: probabilities, randomness, text, more rules and drafters."""
+"""What a round of generate.py touches: the engine, the history, probabilities, randomness, rules and the pace."""

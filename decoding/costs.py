@@ -6,11 +6,26 @@ The CPU's figures are fitted to two cores. The GPUs' are estimates from their sp
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
+from typing import Protocol
 
 import torch
 
-from config import ModelConfig
-from zoo.llama import LlamaConfig
+
+class Shape(Protocol):
+    """What decoding reads of a model's configuration, such as `ModelConfig`."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def max_seq_len(self) -> int: ...
+    @property
+    def dim(self) -> int: ...
+    @property
+    def n_layers(self) -> int: ...
+    @property
+    def n_mtp(self) -> int: ...
+    @property
+    def active_weights_per_layer(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Prices:
         return self.overhead_and_work(overhead, work)
 
 
-def step_size(cfg: ModelConfig | LlamaConfig, mtp: bool = False) -> tuple[int, int]:
+def step_size(cfg: Shape, mtp: bool = False) -> tuple[int, int]:
     """The layers that a step runs, and the weights that each of its tokens meets."""
     layers = 1 if mtp else cfg.n_layers
     return layers, layers * cfg.active_weights_per_layer + cfg.vocab_size * cfg.dim

@@ -1,25 +1,21 @@
 """An engine runs a model's forward steps for decoding. Here are the protocol and the plain one, which calls model.py.
 
-The faster engines in engines/ compute the same steps, so nothing else in decoding knows which one it has.
+The faster ones in workshop/engines/ compute the same steps, so nothing else in decoding knows which one it has.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from threading import RLock
-from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from config import ModelConfig
-from decoding.costs import step_size, torch_prices
+from decoding.costs import Shape, step_size, torch_prices
 from model import MLA, Cache
-from zoo.llama import LanguageModel as LanguageModel
-from zoo.llama import LlamaConfig
 
-Shape = ModelConfig | LlamaConfig
 States = Tensor | np.ndarray  # hidden states, in whichever kind of array the engine computes with
 
 
@@ -56,7 +52,6 @@ class Step(NamedTuple):
     logits: Rows  # a row for each of the last tokens
 
 
-@runtime_checkable
 class Engine(Protocol):
     """Steps sequences. The caller owns the cache, and takes tokens back by lowering its length."""
 
@@ -97,12 +92,12 @@ class Engine(Protocol):
 
 
 class TorchEngine(Engine):
-    """The model itself: model.py, or zoo/llama.py."""
+    """The model itself: model.py's, or another with its methods."""
 
     name = "torch"
     lock = RLock()  # threads step in turn, as a step sets flags on a model that several engines may share
 
-    def __init__(self, model: LanguageModel, attn: str | None = None) -> None:
+    def __init__(self, model: Any, attn: str | None = None) -> None:
         """Without `attn`, MLA takes the path that the model's `set_attn_impl` chose, or else the absorbed one."""
         self.model = model
         self.cfg = model.cfg
@@ -175,29 +170,7 @@ class TorchEngine(Engine):
         return getattr(object.__getattribute__(self, "model"), name)
 
 
-@Engine.register
-class StandIn:
-    """Takes an engine's place before a loop, to do more at each step. What it does not define is the engine's."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.engine, name)
-
-
-class Model(Protocol):
-    """An engine, or else a bare model with the methods of `DeepSeekFlashMini`, which then runs on the torch engine."""
-
-    cfg: Any
-
-
-def as_engine(model: Model) -> Engine:
-    is_engine = isinstance(model, TorchEngine | StandIn | Engine)  # the last test reads every attribute, and so is slow
-    return cast(Engine, model) if is_engine else TorchEngine(cast(LanguageModel, model))
-
-
-def chosen_attn(model: LanguageModel) -> str | None:
+def chosen_attn(model: Any) -> str | None:
     """What the model's `set_attn_impl` was last given, if it has that method and anyone called it."""
     return getattr(model, "attn_impl", None)
 

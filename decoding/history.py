@@ -3,7 +3,7 @@
 import numpy as np
 
 from config import SampleConfig
-from dataio.tokenizer import Tokenizer
+from dataio.bpe import Tokenizer
 from decoding.engine import TopK
 from decoding.thinking import Thinking
 
@@ -12,12 +12,9 @@ class History:
     """Drafts are appended and taken back like any token, each at a cost that ignores the length.
 
     `len(history)` is the position of the next token, and `capacity` the most tokens there will be.
-    `model` is accepted for older callers, and not used.
     """
 
-    def __init__(
-        self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer, model: object = None
-    ) -> None:
+    def __init__(self, prompt: list[int], capacity: int, cfg: SampleConfig, tokenizer: Tokenizer) -> None:
         self.tokens = list(prompt)
         self.capacity = capacity
         self.cfg = cfg

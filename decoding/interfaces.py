@@ -1,18 +1,12 @@
-"""What the speculative loop knows about a drafter, a rule and a pace, and some helpers for writing your own."""
+"""What the speculative loop knows about a drafter, a rule and a pace."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from decoding.distributions import checked_draft
-from decoding.engine import Model as Model
-from decoding.engine import States, as_engine
-from decoding.engine import as_batch as as_batch
-from decoding.engine import on_host as on_host
+from decoding.engine import States
 from decoding.history import History
 from decoding.randomness import Randomness
 from model import Cache
@@ -70,56 +64,14 @@ class Drafter(Protocol):
     round_cost: float = 0.0  # paid once in a round that has any drafts
     longest: int | None = None  # the most drafts that it can give in a round
     taps: tuple[int, ...] = ()  # the layers whose states it observes, if not the final ones
-    built_in: bool = False  # whether it can do without `UserDrafter`
 
     def resume(self: Self, earlier: Self, carry: Carry) -> None:
-        """In a chat, a built-in drafter takes over the last turn's caches, once it has observed the common prefix."""
+        """In a chat, it may take over the last turn's caches, once it has observed the common prefix."""
         return
 
     def stop_when_unsure(self) -> bool:
         """Asks it to end each round by its own confidence, under greedy decoding. Returns whether it will."""
         return False
-
-
-# ---- For drafters of your own ------------------------------------------------------------------
-
-
-class UserDrafter(Drafter):
-    """Wraps a drafter of your own, which then needs only the two methods.
-
-    On every engine it runs without gradients, and is given the target's states as a tensor. Its q is checked.
-    """
-
-    built_in = True
-    cost = 0.0
-
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter = drafter
-        for name in ("cost", "round_cost", "longest", "taps", "stop_when_unsure"):
-            if hasattr(drafter, name):
-                setattr(self, name, getattr(drafter, name))
-
-    @torch.inference_mode()
-    def observe(self, hidden: States) -> None:
-        self.drafter.observe(torch.as_tensor(hidden))
-
-    @torch.inference_mode()
-    def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        for draft, q in self.drafter.propose(history, rng):
-            yield checked_draft(draft, q, history.vocab_size)
-
-
-def as_drafter(drafter: Drafter) -> Drafter:
-    """Only a class's own `built_in` counts, since your subclass of a built-in drafter may expect tensors."""
-    return drafter if vars(type(drafter)).get("built_in") else UserDrafter(drafter)
-
-
-def step(
-    model: Model, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = ()
-) -> tuple[Tensor, np.ndarray]:
-    """`Engine.step`, with the states as a tensor [1, s, d] and the logits as an array [n_logits, vocabulary]."""
-    hidden, logits = as_engine(model).step(tokens, cache, n_logits, taps)
-    return torch.as_tensor(hidden), np.asarray(logits)
 
 
 def one_hot(token: int, size: int) -> Distribution:

@@ -4,24 +4,18 @@ The choice rests on earlier rounds and on the engine's fixed costs, never on the
 command gives the same text. It is made before the round's first draw, so it cannot bias the output.
 """
 
-from functools import cache
+from typing import Any
 
-from config import require
-from decoding.costs import torch_prices
-from decoding.engine import as_engine
-from decoding.interfaces import Drafter, Model, Round, as_drafter
-from decoding.interfaces import Pace as Pace
-from support.console import note
-from zoo.blocks import BlockNetwork
+from decoding.engine import Engine, TorchEngine
+from decoding.interfaces import Round
 
 LONGEST = 8
-LONGEST_IF_SURE = 16
 PER_ROUND = 45  # microseconds of Python in a round with drafts, beside its steps
 
 
-def round_costs(target: Model, draft_cost: float, round_cost: float, longest: int) -> list[float]:
+def round_costs(target: Engine, draft_cost: float, round_cost: float, longest: int) -> list[float]:
     """Of a round with 0 drafts, which is a plain step, and with each number up to `longest`."""
-    cost = as_engine(target).cost
+    cost = target.cost
     return [cost(n + 1) + n * draft_cost + (n > 0) * (round_cost + PER_ROUND) for n in range(longest + 1)]
 
 
@@ -51,8 +45,8 @@ class AutoPace:
     TRIAL_SHARE = 0.01  # of the time, for trials
     FIRST_TRIAL = 2.0  # plain steps; a trial that costs no more than this is made at once
 
-    def __init__(self, target: Model, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
-        longest = min(longest, as_engine(target).most_drafts or longest)
+    def __init__(self, target: Engine, draft_cost: float, round_cost: float = 0.0, longest: int = LONGEST) -> None:
+        longest = min(longest, target.most_drafts or longest)
         self.costs = round_costs(target, draft_cost, round_cost, longest)
         self.accepted = 0.0
         self.judged = 0.0
@@ -118,51 +112,7 @@ class ConfidencePace(AutoPace):
         return min(2 * self.length, len(self.costs) - 1) or super().next_length()
 
 
-def average_pace(target: Model, drafter: Drafter, greedy: bool) -> AutoPace:
-    # With sampling, an unsure drafter is often accepted all the same, as the target is unsure too.
-    if greedy and drafter.stop_when_unsure():
-        return ConfidencePace(target, drafter.cost, drafter.round_cost, LONGEST_IF_SURE)
-    return AutoPace(target, drafter.cost, drafter.round_cost, drafter.longest or LONGEST)
-
-
-def choose_pace(
-    length: str | int | None, target: Model, drafter: Drafter, greedy: bool = False
-) -> AutoPace | FixedPace:
-    own_pace = getattr(drafter, "own_pace", None)  # see guessing.py
-    drafter = as_drafter(drafter)
-    if length is None or length == "auto":
-        pace = (own_pace and own_pace(target, greedy)) or average_pace(target, drafter, greedy)
-        if pace.speedup(pace.PRIOR) < 1 + pace.TOLERANCE:
-            say_it_cannot_pay(as_engine(target).name, pace.costs[1] / pace.costs[0])
-        return pace
-    require(
-        int(length) <= (drafter.longest or int(length)),
-        f"{length} drafts were asked for and this drafter's block holds {drafter.longest}; lower --draft-length",
-    )
-    return FixedPace(int(length))
-
-
-@cache  # once is enough
-def say_it_cannot_pay(engine: str, steps: float) -> None:
-    note(
-        f"expect no speed-up: on the {engine} engine, a round with one draft from this drafter costs about {steps:.1f} "
-        "plain steps; try a cheaper --draft or another --engine"
-    )
-
-
-def step_cost(model: Model, tokens: int, mtp: bool = False, n_logits: int | None = None) -> float:
-    """`Engine.cost`, for a bare model too. `n_logits` is accepted for older callers, and not used."""
-    return as_engine(model).cost(tokens, mtp)
-
-
-def block_costs(network: BlockNetwork, target: Model) -> tuple[float, float]:
-    """Of a block drafter's pass, and of each draft that the target's head reads from it."""
-    if network.kernels:
-        return network.kernels.cost(), 0.0
-    prices = torch_prices(network.mask_embedding.device)
-    size = network.cfg.block_size
-    block = prices.cost(network.n_layers, network.n_layers * network.weights_per_layer, size)
-    head = target.cfg.vocab_size * target.cfg.dim
-    if network.reads_drafts:
-        return block, prices.cost(0, head, 1)
-    return block + prices.cost(0, head, size - 1), 0.0
+def step_cost(target: Any, tokens: int, mtp: bool = False) -> float:
+    """`Engine.cost`, for a drafter to state its own by. A bare model is priced as the torch engine would run it."""
+    engine = target if hasattr(target, "cost") else TorchEngine(target)
+    return engine.cost(tokens, mtp)

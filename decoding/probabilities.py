@@ -114,11 +114,3 @@ class TargetDistributions(Sequence[Distribution]):
             self.rows[j] = probabilities(self.logits[j], self.history)
             self.history.replace(self.start, replaced)
         return self.rows[j]
-
-    # A rule may treat it as any other list.
-
-    def __setitem__(self, j: int, row: Distribution) -> None:
-        self.rows[j] = row
-
-    def __add__(self, more: list[Distribution]) -> list[Distribution]:
-        return [*self, *more]

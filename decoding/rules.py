@@ -8,11 +8,6 @@ from decoding.interfaces import Distribution
 from decoding.randomness import Randomness
 
 
-def residual(p: Distribution, q: Distribution, weight: float = 1.0) -> Distribution:
-    """The block rule's residual, (weight p - q)+. With a weight of 1 it is the rejection rule's."""
-    return np.maximum(weight * p - q, 0.0)
-
-
 def block_rule(
     drafts: list[int], q: list[Distribution], p: Sequence[Distribution], rng: Randomness, position: int
 ) -> tuple[int, int]:
@@ -26,7 +21,7 @@ def block_rule(
     if rng.flip(w[-1]):
         return len(drafts), rng.choose(p[-1], position + len(drafts))
     for kept in reversed(range(len(drafts))):  # the longest run that passes wins; at 0, w is 1 and it must
-        rest = residual(p[kept], q[kept], w[kept])
+        rest = np.maximum(w[kept] * p[kept] - q[kept], 0.0)  # with w = 1, the rejection rule's residual
         mass = rest.sum()
         if w[kept] == 1 or rng.flip(mass / (mass + 1 - w[kept])):
             break

@@ -6,7 +6,8 @@ python -m pretrained.bundle checkpoints/dflash     # trained with --ckpt bundled
 
 import sys
 
-from dataio import checkpoint, drafter_file
+from dataio import checkpoint
+from workshop.models import drafter_file
 
 if __name__ == "__main__":
     source = sys.argv[1]

@@ -11,7 +11,6 @@ from typing import Any
 from tqdm import tqdm
 
 from support.settings import UserError
-from support.settings import printable as printable
 
 quiet = False  # set on all but one process of a distributed run
 

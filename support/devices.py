@@ -31,6 +31,16 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     return device
 
 
+def safe_keys(queries: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """Where heads share a view of their keys, CUDA masks the last of 33, 65, ... queries wrongly. A copy avoids that.
+
+    See https://github.com/pytorch/pytorch/issues/191937.
+    """
+    count = queries.shape[2]
+    is_affected = mask is not None and count > 1 and count % 32 == 1
+    return keys.contiguous() if is_affected else keys
+
+
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 on a GPU that computes in it natively, else float32."""
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -2,10 +2,11 @@ import gc
 
 import pytest
 import torch
-from helpers import ODD, byte_tokenizer, random_model
 
 from dataio import checkpoint
 from support import console
+
+from helpers.common import ODD, byte_tokenizer, random_model
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
 

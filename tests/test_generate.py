@@ -13,15 +13,17 @@ from support.cli import Flags, run_script
 
 import pytest
 import torch
-from helpers import ENGINES, ODD, ROOT, byte_tokenizer, generator_for, random_model, script
 
-import engines
 import generate
 from config import PromptConfig, UserError
 from dataio import checkpoint
-from dataio.tokenizer import load_tokenizer, train_tokenizer
-from decoding import compare
+from dataio.bpe import train_tokenizer
+from dataio.tokenizer import load_tokenizer
 from generate import Generator, load_model
+from workshop.engines import launcher
+from workshop.terminal import compare
+
+from helpers.common import ENGINES, ODD, ROOT, byte_tokenizer, generator_for, random_model, script
 
 
 @pytest.fixture
@@ -291,8 +293,8 @@ def test_the_trace_shows_the_draw_that_decided_each_draft(run):
 
 def test_without_numba_the_torch_engine_runs_and_says_so(monkeypatch, small_checkpoint, capsys):
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(engines, "has_numba", engines.has_numba.__wrapped__)
-    assert Generator.load(small_checkpoint, device="cpu").engine == "torch"
+    monkeypatch.setattr(launcher, "has_numba", launcher.has_numba.__wrapped__)
+    assert Generator.load(small_checkpoint, device="cpu").target_engine.name == "torch"
     assert ".[fast]" in capsys.readouterr().err
 
 

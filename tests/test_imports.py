@@ -1,23 +1,24 @@
-"""Imports run one way, and the required packages are enough. Imports inside functions count too."""
+"""Imports run one way. Those inside functions count too."""
 
 import ast
 from graphlib import TopologicalSorter
 
-from helpers import ROOT
+from workshop.install.imports import FOLDERS, MODULES
 
-from install.imports import FOLDERS, MODULES
+from helpers.common import ROOT
 
-# Each may import only from the rows below it, or from its own folder.
+# Each may import only from its own folder, and from the rows below it.
 LAYERS = [
     {"check", "distill", "evaluate", "export", "serve"},
     {"train"},
     {"generate"},
-    {"checking", "serving"},
-    {"evaluation", "generation"},
-    {"training", "engines"},
-    {"decoding"},
+    {"workshop.checking", "workshop.distilling", "workshop.exporting", "workshop.serving"},
+    {"workshop.evaluation", "workshop.terminal"},
+    {"workshop.runtime"},
+    {"workshop.drafters", "workshop.engines"},
+    {"workshop.models", "workshop"},
+    {"training", "decoding"},
     {"dataio"},
-    {"zoo"},
     {"model"},
     {"config"},
     {"support"},
@@ -29,7 +30,12 @@ def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-FILES = {module_name(path): path for name in LEVEL for path in [*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/*.py")]}
+def room(module):
+    return ".".join(module.split(".")[: 2 if module.startswith("workshop") else 1])
+
+
+PATHS = [*ROOT.glob("*.py"), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py"))]
+FILES = {module_name(path): path for path in PATHS if path.parent.name != "install"}  # which only a build runs
 
 
 def imports_of(module):
@@ -41,37 +47,28 @@ def imports_of(module):
             yield from (name if name in FILES else node.module for name in names)
 
 
-GRAPH = {module: set(imports_of(module)) & FILES.keys() for module in FILES}
+def test_imports_run_downwards_with_no_circle():
+    graph = {module: set(imports_of(module)) & FILES.keys() for module in FILES}
+    assert {room(module) for module in graph} == LEVEL.keys()
+    for module, imported in graph.items():
+        for theirs in set(map(room, imported)) - {room(module)}:
+            assert LEVEL[theirs] > LEVEL[room(module)], f"{module} imports {theirs}"
+    TopologicalSorter(graph).prepare()
 
 
-def reachable(module):
-    return GRAPH[module].union(*map(reachable, GRAPH[module]))
+def test_a_folders_own_file_holds_only_its_description():
+    for path in FILES.values():
+        if path.name == "__init__.py":
+            assert len(ast.parse(path.read_text("utf-8")).body) == 1, path
 
 
-def test_every_top_level_module_has_a_layer():
+def test_the_package_has_every_script_and_folder():
     folders = {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"benchmarks"}
-    assert {path.stem for path in ROOT.glob("*.py")} | folders == LEVEL.keys()
+    assert {path.stem for path in ROOT.glob("*.py")} | folders == set(MODULES + FOLDERS)
 
 
-def test_imports_run_downwards():
-    for module, imported in GRAPH.items():
-        ours = module.split(".")[0]
-        for theirs in {name.split(".")[0] for name in imported} - {ours}:
-            assert LEVEL[theirs] > LEVEL[ours], f"{module} imports {theirs}"
-
-
-def test_there_is_no_circle():
-    assert len(list(TopologicalSorter(GRAPH).static_order())) == len(FILES)
-
-
-def test_readers_of_text_know_nothing_of_models():
-    assert "model" in reachable("dataio.loading")
-    assert "model" not in reachable("dataio.corpus") | reachable("dataio.tokens") | reachable("dataio.prompts")
-
-
-def test_the_lesson_leads_to_at_most_ten_modules():
-    assert len(GRAPH["generate"]) <= 10
-
-
-def test_the_package_has_every_layer():
-    assert set(MODULES + FOLDERS) == LEVEL.keys()
+def test_no_test_file_imports_another():
+    for path in [*ROOT.glob("tests/**/*.py"), *ROOT.glob("docs/**/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert " test_" not in ast.unparse(node).replace(".", " "), path

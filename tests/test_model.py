@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ODD, SHAPES, random_model
 
 from config import ModelConfig, UserError
 from model import MoE, Router
+
+from helpers.common import ODD, SHAPES, random_model
 
 
 def in_parts(model, tokens, parts, cache):

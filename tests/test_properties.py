@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import byte_tokenizer
 
 from config import SampleConfig, UserError
 from dataio import corpus
+from dataio.bpe import END_OF_TEXT, Tokenizer, train_tokenizer
 from dataio.chat_template import CHAT_TEMPLATE
 from dataio.records import read_records
 from dataio.saving import append_line, recover_lines
-from dataio.tokenizer import END_OF_TEXT, Tokenizer, train_tokenizer
-from decoding.completion import Completion
-from zoo.blocks import block_mask
+from workshop.models.blocks import block_mask
+from workshop.runtime.completion import Completion
+
+from helpers.common import byte_tokenizer
 
 hypothesis = pytest.importorskip("hypothesis")
 st = pytest.importorskip("hypothesis.strategies")

@@ -4,42 +4,34 @@ import copy
 import importlib
 import json
 import os
-import pkgutil
 import re
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ENGINES, ROOT
 
 import config
 import distill
-import engines
 import evaluate
 import generate
 import train
-from config import SampleConfig
 from dataio import checkpoint
-from decoding.history import History
-from decoding.interfaces import as_batch, on_host, step
-from decoding.pace import FixedPace, choose_pace, step_cost
+from decoding.pace import step_cost
 from decoding.probabilities import probabilities
-from decoding.randomness import Randomness, SharedNoise
 from generate import Generator
+from workshop.engines import launcher
 
-RELEASES = {commit: ROOT / "tests/released" / commit for commit in ("457bbc8", "221adf3")}
+from helpers.common import ENGINES, ROOT
+from helpers.edits import QUIET_EDITS, edit_in_place
+
+RELEASES = {commit: ROOT / "tests/released" / commit for commit in ("457bbc8", "221adf3", "610a57f")}
 OFFERED = {commit: json.loads((files / "expected.json").read_text("utf-8")) for commit, files in RELEASES.items()}
-FILES, LATER_FILES = RELEASES.values()
-EXPECTED, LATER = OFFERED.values()
-SNIPPETS = {
-    f"{commit}-{page}": code
-    for commit, files in RELEASES.items()
-    for page, code in re.findall(r"(?s)## (\S+)\n\n```python\n(.*?)```", (files / "snippets.md").read_text("utf-8"))
-}
-MOVED = {"devices.empty_weights"}  # a chapter cited it to show where to read, and it was never public
+FILES, LATER_FILES, NEWEST_FILES = RELEASES.values()
+EXPECTED, LATER, NEWEST = OFFERED.values()
+SNIPPETS = dict(re.findall(r"(?s)## (\S+)\n\n```python\n(.*?)```", (NEWEST_FILES / "snippets.md").read_text("utf-8")))
+UPGRADES = re.findall(r"Replace `(from .*?)` with\s+`(from .*?)`", (ROOT / "CHANGELOG.md").read_text("utf-8"))
 REQUEST = {"prompt": "The quick", "draft_length": 3, "max_new_tokens": 20, "seed": 1}
 
 
@@ -54,15 +46,25 @@ def test_a_model_and_its_drafters_decode_as_they_did(drafter):
     assert set(meta) >= set(EXPECTED["json keys"])
 
 
-@pytest.mark.parametrize("case", LATER["decoded"], ids=lambda case: f"{case['model']}-{case['drafter']}")
-def test_a_conversation_model_a_published_drafter_and_their_exports_decode_as_they_did(case):
-    if case["model"] != "chat.pt":
+CHATS = [(commit, case) for commit in ("221adf3", "610a57f") for case in OFFERED[commit]["decoded"]]
+
+
+@pytest.mark.parametrize(("commit", "case"), CHATS)
+def test_a_conversation_model_its_drafters_and_their_exports_decode_as_they_did(commit, case, capsys):
+    if not case["model"].endswith(".pt"):
         pytest.importorskip("safetensors")
-    generator = Generator.load(LATER_FILES / case["model"], engine="torch", device="cpu")
-    draft = "mtp" if case["drafter"] == "mtp" else str(LATER_FILES / case["drafter"])
+    generator = Generator.load(RELEASES[commit] / case["model"], engine="torch", device="cpu")
+    assert "warning" not in capsys.readouterr().err
+    draft = "mtp" if case["drafter"] == "mtp" else str(RELEASES[commit] / case["drafter"])
     request = REQUEST | {"prompt": [{"role": "user", "content": "Swap red blue"}], "ignore_eos": True}
     meta = generator.stream(draft=draft, **request).finish()
     assert all(meta[key] == case[key] for key in ("prompt_ids", "ids", "drafted", "accepted"))
+
+
+def test_a_stored_record_of_behaviour_still_notices_an_edit(monkeypatch, capsys):
+    edit_in_place(monkeypatch, *QUIET_EDITS["MTP alone"])
+    Generator.load(NEWEST_FILES / "model.pt", engine="torch", device="cpu")
+    assert "model.py computes something else" in capsys.readouterr().err
 
 
 def test_a_chat_goes_as_it_did():
@@ -75,6 +77,7 @@ def test_a_chat_goes_as_it_did():
 
 
 PAUSED = [(commit, kind) for commit, offered in OFFERED.items() for kind in offered["losses"]]
+TEXTS = {"457bbc8": "text.txt", "221adf3": "conversations.jsonl", "610a57f": "records.jsonl"}
 TARGETS = {"dflash": "model.pt", "lora-inject": "model.pt", "dflash-published": "llama"}
 
 
@@ -85,7 +88,7 @@ def test_a_paused_run_ends_as_it_would_have(commit, kind):
     files = RELEASES[commit]
     Path("run").mkdir()
     shutil.copy(files / f"paused-{kind}.pt", "run/last.pt")
-    text = files / ("text.txt" if files == FILES else "conversations.jsonl")
+    text = files / TEXTS[commit]
     flags = ["--resume", "--out", "run", "--device", "cpu", "--data", str(text)]
     if kind in TARGETS:
         flags += ["--ckpt", str(files / TARGETS[kind])]
@@ -96,7 +99,7 @@ def test_a_paused_run_ends_as_it_would_have(commit, kind):
 
 
 def test_an_interrupted_evaluation_carries_on_and_its_results_keep_their_keys(capsys, monkeypatch):
-    monkeypatch.setattr("evaluation.report.chart", lambda *_: None)
+    monkeypatch.setattr("workshop.evaluation.report.chart", lambda *_: None)
     shutil.copy(LATER_FILES / "chat.pt", ".")
     os.utime("chat.pt", ns=(10**18, 10**18))  # as it was then; the samples of a changed model are not used
     Path("results").mkdir()
@@ -110,26 +113,28 @@ def test_an_interrupted_evaluation_carries_on_and_its_results_keep_their_keys(ca
 
 @pytest.mark.parametrize("page", SNIPPETS)
 def test_the_snippets_run(page, monkeypatch, capsys):
-    monkeypatch.setattr(engines, "has_numba", lambda: False)  # no compiling here
+    monkeypatch.setattr(launcher, "has_numba", lambda: False)  # no compiling here
     monkeypatch.setattr(generate, "DRAFTERS", dict(generate.DRAFTERS))
-    exec(SNIPPETS[page], {})
+    code = SNIPPETS[page]
+    for old, new in UPGRADES:
+        code = code.replace(old, new)
+    exec(code, {})
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("commit", OFFERED)
-def test_the_names_and_settings_remain(commit):
-    assert all(pkgutil.resolve_name(name) is not None for name in set(OFFERED[commit]["names"]) - MOVED)
-    for name, released in OFFERED[commit]["settings"].items():  # in order, as they may be given by position
-        today = [spec.name for spec in fields(getattr(config, name))]
-        assert today[: len(released)] == released, name
+def test_the_changelog_moves_names_to_where_they_are():
+    assert len(UPGRADES) >= 2
+    for old, new in UPGRADES:
+        exec(new, {})
+        with pytest.raises(ImportError):
+            exec(old, {})
 
 
-@pytest.mark.parametrize("commit", OFFERED)
-@pytest.mark.parametrize("name", EXPECTED["flags"])
-def test_the_flags_remain(name, commit, capsys):
+@pytest.mark.parametrize("name", NEWEST["flags"])
+def test_the_flags_remain(name, capsys):
     with pytest.raises(SystemExit):
         importlib.import_module(name).main(["--help"])
-    assert set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) >= set(OFFERED[commit]["flags"][name])
+    assert set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) >= set(NEWEST["flags"][name])
 
 
 class TheirMTPDrafter:
@@ -146,10 +151,10 @@ class TheirMTPDrafter:
         self.cache.length, hidden = 0, self.states
         assert copy.deepcopy(history).tokens == history.tokens
         while True:
-            tokens = as_batch(history.tokens[-hidden.shape[1] :], self.cache)
+            tokens = torch.tensor([history.tokens[-hidden.shape[1] :]])
             states, _ = self.target.mtp_forward(hidden, tokens, self.cache, 0, n_logits=0)
             assert states.shape == hidden.shape
-            q = probabilities(on_host(self.target.with_logits(states, 1)[1])[0], history)
+            q = probabilities(self.target.with_logits(states, 1)[1][0, 0].numpy(), history)
             hidden = states[:, -1:]
             yield rng.choose(q, len(history)), q
 
@@ -168,16 +173,14 @@ class TheirTappingDrafter:
     def propose(self, history, rng):
         while True:
             self.cache.length = 0
-            self.target.forward_trunk(as_batch(history.tokens[:-1], self.cache), self.cache, 0)
-            q = probabilities(step(self.target, history.tokens[-1:], self.cache, 1)[1][0], history)
+            _, logits = self.target.forward_trunk(torch.tensor([history.tokens]), self.cache, 1)
+            q = probabilities(logits[0, 0].numpy(), history)
             yield rng.choose(q, len(history)), q
 
 
 def their_rejection_rule(drafts, q, p, rng, position):
-    """Treats p as the list of whole vectors that it was."""
-    p[0] = p[0].copy()
-    table = np.stack(p[:-1] + [(p + [])[len(drafts)]])
-    for i, (draft, mine, theirs) in enumerate(zip(drafts, table, q, strict=False)):
+    """Reads p as a sequence of whole vectors."""
+    for i, (draft, mine, theirs) in enumerate(zip(drafts, np.stack(p[:-1]) if drafts else [], q, strict=True)):
         if not rng.flip(mine[draft] / theirs[draft]):
             return i, rng.choose(np.maximum(mine - theirs, 0), position + i)
     return len(drafts), rng.choose(p[-1], position + len(drafts))
@@ -194,22 +197,3 @@ def test_a_drafter_and_a_rule_written_to_the_released_interfaces(engine, monkeyp
     assert generator.stream(draft="tapping", **REQUEST | {"draft_length": "auto"}).finish()["accept_rate"] == 1
     with pytest.raises(config.UserError, match="holds 3"):
         generator.stream(draft="tapping", **REQUEST | {"draft_length": 4})
-
-
-def test_the_loops_still_take_a_bare_model():
-    generator = load()
-    model, prompt = generator.model, generator.tokenizer.encode("The quick", bos=True)
-    assert model is generator.target and generator.engine == "torch"
-
-    def history():
-        return History(prompt, len(prompt) + 20, SampleConfig(), generator.tokenizer, model)
-
-    drafter, rounds = generate.MTPDrafter(model, 32), []
-    assert choose_pace("auto", model, drafter).costs == choose_pace("auto", generator.runner, drafter).costs
-    tokens = generate.speculative_tokens(
-        model, history(), Randomness(1), drafter, generate.rejection_rule, FixedPace(3), [rounds.append]
-    )
-    assert [next(tokens) for _ in range(20)] == EXPECTED["decoded"]["mtp"]["ids"]
-    assert sum(round.accepted for round in rounds) == EXPECTED["decoded"]["mtp"]["accepted"]
-    first = next(generate.plain_tokens(model, history(), SharedNoise(1)))
-    assert [first] == generator.stream(prompt, seed=1, max_new_tokens=1).finish()["ids"]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ODD, ROOT, byte_tokenizer, random_model, script
 
 import distill
 import train
@@ -20,7 +19,11 @@ from dataio.tokenizer import load_tokenizer
 from dataio.tokens import Corpus
 from decoding.randomness import Randomness
 from generate import Generator, load_model
-from training import fast_loss, optim, own_text, run
+from training import fast_loss, optim, run
+from training.head_run import DraftLoss
+from workshop.distilling import own_text
+
+from helpers.common import ODD, ROOT, byte_tokenizer, random_model, script
 
 SMALL = (
     "--dim 32 --n-layers 2 --q-rank 8 --kv-rank 8 --nope-dim 8 --rope-dim 4 --v-dim 12 --dense-dim 32 --expert-dim 16 "
@@ -256,7 +259,7 @@ def test_distilling_balances_over_every_unrolled_step():
     first, last = model.routers()[-2:]
     imbalances = []
     last.register_forward_hook(lambda router, *_: imbalances.append(router.imbalance))
-    plain, balanced = (distill.DraftLoss(model, 4, TrainConfig(balance_weight=w))(windows)[0] for w in (0, 1))
+    plain, balanced = (DraftLoss(model, 4, TrainConfig(balance_weight=w))(windows)[0] for w in (0, 1))
     per_step = 2 * (20 - 4) * ODD.n_active
     assert (first.load.sum(), last.load.sum()) == (per_step, 3 * per_step)
     torch.testing.assert_close(balanced - plain, first.imbalance + sum(imbalances[:3]) / 3)

@@ -1,1 +1,1 @@
-"""What train.py and distill.py share, and what would crowd them: optimiser, processes, saving, logs."""
+"""What a training step touches: the run, the optimiser, processes and logs; and the MTP head's unrolled loss."""

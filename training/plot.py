@@ -9,7 +9,8 @@ import numpy as np
 
 from config import UserError
 from dataio.saving import recover_lines, replacing
-from support.console import need, note, printable
+from support.console import need, note
+from support.settings import printable
 from training.report import Report
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from config import FINE_TUNING, PRESETS, ModelConfig, RunConfig, StartConfig, TrainConfig, flag, require
 from dataio import checkpoint
+from dataio.bpe import Tokenizer
 from dataio.chat_template import CHAT_TEMPLATE
-from dataio.loading import is_hugging_face
-from dataio.tokenizer import Tokenizer, load_tokenizer
+from dataio.hub_files import is_hugging_face
+from dataio.tokenizer import load_tokenizer
 from dataio.tokens import Corpus
 from model import MTP, DeepSeekFlashMini
 from support.console import note
@@ -46,7 +47,7 @@ def prepare(flags: Flags) -> tuple[DeepSeekFlashMini, Run]:
     start.settle(early_stopping=not start.last and not data.has_conversations)
     if flags.values.keys() & LENGTH:
         start.task["early_stopping"] = False
-    return model, start.run(model, data, cfg)
+    return model, start.run(Run, model, data, cfg)
 
 
 def require_trainable(start: Start, model_cfg: ModelConfig, cfg: TrainConfig) -> None:

@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,9 +11,10 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from torch import nn
 
 from config import DataConfig, RunConfig, TrainConfig
-from dataio import checkpoint, drafter_file
+from dataio import checkpoint
 from dataio.saving import RUN_FILES, append_line, recover_lines
 from dataio.tokens import Corpus
 from model import DeepSeekFlashMini, Router
@@ -22,7 +23,6 @@ from training.distributed import Distributed
 from training.optim import make_optimisers
 from training.plot import plot_log
 from training.report import Report
-from zoo.blocks import BlockNetwork
 
 RECORD_RULE = 2  # the version of the rule by which records are read; a later one may find more in the same files
 RECENT_STEPS = 20  # `train_loss` is the mean of this many, as one batch's loss is noisy
@@ -53,7 +53,7 @@ class Position:
 
 @dataclass
 class Run:
-    model: DeepSeekFlashMini | BlockNetwork
+    model: nn.Module  # what is trained and saved
     data: Corpus
     cfg: TrainConfig
     source: DataConfig
@@ -70,7 +70,6 @@ class Run:
         self.signalled = False  # whether this process has been asked to stop
         self.paused = False
         self.overfitting = False
-        self.judge: Callable[[str], str | None] | None = None  # see verdict.py
 
     @property
     def tokens(self) -> int:
@@ -83,7 +82,7 @@ class Run:
     def progress(self, ahead: float = 0.0) -> float:
         """From 0 to 1, by steps (`ahead` steps from now) or by the clock."""
         if self.cfg.minutes:
-            seconds = 60 * self.cfg.minutes - self.task.get("reserved_seconds", 0)  # see time_limit.py
+            seconds = 60 * self.cfg.minutes - self.task.get("reserved_seconds", 0)  # for what is not training
             return (self.at.seconds + ahead * self.at.seconds / max(1, self.at.step)) / max(seconds, 1e-9)
         return (self.at.step + ahead) / (self.cfg.steps or 1)
 
@@ -134,11 +133,12 @@ class Run:
         plot_log(self.out / "log.jsonl", self.out / "loss.png.new", score)
         put_in_place(self.out)
 
+    def pack(self) -> checkpoint.Checkpoint:
+        assert isinstance(self.model, DeepSeekFlashMini)
+        return checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
+
     def save(self, name: str, **extra: object) -> None:
-        if isinstance(self.model, BlockNetwork):
-            contents = drafter_file.pack(self.model, self.task["target"], self.data.description)
-        else:
-            contents = checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
+        contents = self.pack()
         if not (self.out / "best.pt").exists() and name == "last.pt":  # a run that pauses early can be tried too
             checkpoint.write(contents, self.out / "best.pt.new")
         checkpoint.write(contents | extra, self.out / f"{name}.new")
@@ -153,17 +153,15 @@ class Run:
             )
         if self.progress() < 1 and not stopped_early:
             return f"paused after step {self.at.step}; continue with --resume --out {quoted(self.out.as_posix())}"
-        best = (self.out / "best.pt").as_posix()
-        target = self.task.get("target")
-        draft = best if target else "mtp"
-        winner = self.judge(draft) if self.judge and self.dist.is_main else draft
-        flags = ["--ckpt", target or best]
-        if winner:
-            flags += ["--spec"] if winner == "mtp" else ["--draft", winner]
-        flags += ["--chat"] * bool(self.data.tokenizer.chat_template)
-        command = " ".join([as_installed("python generate.py"), *map(quoted, flags)])
-        advice = "try" if winner == draft else f"it is saved in {best}; until it has trained longer, prefer"
-        return f"best {score} {self.at.best:.3f}; {advice}: {command}"
+        return f"best {score} {self.at.best:.3f}; {self.advice()}"
+
+    def advice(self) -> str:
+        return f"try: {self.command('--ckpt', (self.out / 'best.pt').as_posix(), '--spec')}"
+
+    def command(self, *flags: str) -> str:
+        """For pasting into a shell."""
+        chat = ["--chat"] if self.data.tokenizer.chat_template else []
+        return " ".join([as_installed("python generate.py"), *map(quoted, flags), *chat])
 
     def state(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from support.cli import Flags
 
@@ -20,13 +20,12 @@ from config import DataConfig, ModelConfig, RunConfig, TrainConfig, flag, requir
 from dataio import checkpoint, tokens
 from dataio.bpe import Tokenizer
 from dataio.saving import locked
-from model import DeepSeekFlashMini
 from support.console import note
 from support.devices import keep_freed_memory, memory_bytes, require_compiler
 from training.distributed import Distributed
 from training.run import RECORD_RULE, Run, put_in_place, run_files
-from zoo.blocks import BlockNetwork
 
+AnyRun = TypeVar("AnyRun", bound=Run)
 LENGTH = {"steps", "minutes"}
 
 
@@ -100,11 +99,11 @@ class Start:
         data.set_window(window, f"add text {remedy}")
         return data
 
-    def run(self, model: DeepSeekFlashMini | BlockNetwork, data: tokens.Corpus, cfg: TrainConfig) -> Run:
+    def run(self, kind: type[AnyRun], model: torch.nn.Module, data: tokens.Corpus, cfg: TrainConfig) -> AnyRun:
         keep_freed_memory()
         # The paths are saved whole, so that --resume works from any folder.
         source = replace(self.source, data=absolute(self.source.data), valid=absolute(self.source.valid))
-        run = Run(model.to(self.dist.device), data, cfg, source, self.options, self.dist, self.task)
+        run = kind(model.to(self.dist.device), data, cfg, source, self.options, self.dist, self.task)
         if not self.last:
             run.set_aside_earlier_run()
             size = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

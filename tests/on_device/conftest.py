@@ -1,4 +1,4 @@
-"""These tests run on tests/standin.py, which changes torch for good, so tests/test_devices.py gives them a process.
+"""These tests run on standin.py, which changes torch for good, so tests/test_simulated_gpus.py gives them a process.
 
 To run some by themselves: STANDIN=cuda python -m pytest tests/on_device -k resumed
 """

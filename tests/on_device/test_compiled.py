@@ -1,16 +1,17 @@
 """The compiled engine on the device. As CUDA, its steps are captured as graphs and replayed.
 
-On the stand-in they are not traced first. tests/test_engines.py checks the tracing, on the CPU.
+On the stand-in they are not traced first. tests/workshop/engines/test_engines.py checks the tracing, on the CPU.
 """
 
 import numpy as np
 import pytest
-from helpers import complete
+
+from generate import Generator
+from workshop.engines.compiled import Compiled
+
+from helpers.common import complete
 from standin import counting
 from tiny import write_drafter, write_model
-
-from engines.compiled import Compiled
-from generate import Generator
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
 

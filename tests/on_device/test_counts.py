@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 import pytest
-import standin
 import torch
-from helpers import ODD, block_network, complete, generator_for, random_llama, random_model
 
-from checking.toys import toy_tokenizer
 from decoding.engine import TopK, TorchEngine
-from engines.compiled import Compiled
 from generate import Generator
-from zoo.llama import Llama
+from workshop.checking.toys import toy_tokenizer
+from workshop.engines.compiled import Compiled
+from workshop.models.llama import Llama
+
+import standin
+from helpers.common import ODD, block_network, complete, generator_for, random_llama, random_model
 
 VOCABULARY = 20_000  # so that one whole row is four times what a round may read
 ROUND_BYTES = 20_000

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import complete
-from standin import counting
-from tiny import FLOAT32, SIXTEEN_BITS, pairings, run, write_drafter, write_model
 
 import evaluate
 import generate
 from config import UserError
 from generate import Generator
+
+from helpers.common import complete
+from standin import counting
+from tiny import FLOAT32, SIXTEEN_BITS, pairings, run, write_drafter, write_model
 
 PROMPT = "abcabcabcabcabcabcab"  # more than MoE.FEW_TOKENS, so that both ways of mixing experts run
 REQUEST = f"--ckpt model --engine torch --prompt {PROMPT} --max-new-tokens 10 --ignore-eos"

@@ -6,19 +6,20 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ODD, generator_for, random_model
 
 import generate
 from benchmarks import device as report
-from checking.toys import toy_tokenizer
 from config import UserError
+from workshop.checking.toys import toy_tokenizer
+
+from helpers.common import ODD, generator_for, random_model
 
 
 @pytest.fixture
 def run(kind, small_checkpoint, monkeypatch, capsys):
     """The verdict of each check, and the whole report."""
     monkeypatch.setitem(sys.modules, "transformers", None)
-    monkeypatch.setattr("engines.has_numba", lambda: False)
+    monkeypatch.setattr("workshop.engines.launcher.has_numba", lambda: False)
     flags = f"--device {kind} --ckpt {small_checkpoint} --engines torch --prompts 1 --max-new-tokens 4 --samples 50"
 
     def run():

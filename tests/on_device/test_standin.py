@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from standin import counting
-from standin_counts import Attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from config import UserError
 from support import devices
+
+from standin import counting
+from standin_counts import Attention
 
 
 @pytest.fixture

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import complete
-from tiny import FLOAT32, run, write_model
 
 import distill
 import export
 import train
 from dataio import checkpoint, synthetic
 from generate import Generator
+
+from helpers.common import complete
+from tiny import FLOAT32, run, write_model
 
 SHORT = "--steps 4 --batch-size 2 --evals 1"
 NEW_MODEL = (

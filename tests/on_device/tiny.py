@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ODD, block_network, byte_tokenizer, random_model
-from standin import counting
 
-from dataio import checkpoint, drafter_file
+from dataio import checkpoint
+from dataio.bpe import END_OF_TEXT, Tokenizer
 from dataio.chat_template import CHAT_TEMPLATE
-from dataio.loading import open_model
-from dataio.tokenizer import END_OF_TEXT, Tokenizer
-from zoo.llama import LlamaConfig
+from workshop.models import drafter_file
+from workshop.models.llama import LlamaConfig
+from workshop.models.loading import open_model
+
+from helpers.common import ODD, block_network, byte_tokenizer, random_model
+from standin import counting
 
 FLOAT32, SIXTEEN_BITS = ["ours", "llama-float32"], ["llama-bfloat16", "llama-float16"]
 LLAMA = {

@@ -1,1 +1,0 @@
-"""What serve.py does: the OpenAI protocol, over the scheduler of generation/."""

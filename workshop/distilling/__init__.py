@@ -1,0 +1,1 @@
+"""distill.py: training a drafter against a frozen model."""

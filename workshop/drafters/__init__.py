@@ -1,0 +1,1 @@
+"""The drafters beside `MTPDrafter` in generate.py."""

@@ -1,0 +1,1 @@
+"""export.py: writing models and drafters for other runtimes."""

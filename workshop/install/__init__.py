@@ -1,0 +1,1 @@
+"""Building the `flashmini` package out of the checkout."""

@@ -1,0 +1,270 @@
+"""From a prompt to a `Completion`. The loops that do the decoding are in generate.py, which hands them over."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
+from dataio.bpe import Tokenizer
+from dataio.checkpoint import Checkpoint
+from decoding.costs import Shape
+from decoding.engine import Engine
+from decoding.history import History
+from decoding.interfaces import Drafter, Rule
+from decoding.randomness import Randomness, SharedNoise
+from support.console import note
+from support.devices import pick_device
+from workshop.drafters.across_tokenizers import TextDrafter
+from workshop.drafters.blocks import BlockDrafter
+from workshop.drafters.draft_model import ModelDrafter
+from workshop.drafters.ngram import NgramDrafter
+from workshop.drafters.user_drafter import UserDrafter
+from workshop.engines.launcher import Job, Launcher, decoding_device
+from workshop.models.blocks import BlockNetwork
+from workshop.models.llama import LanguageModel
+from workshop.models.loading import open_model
+from workshop.runtime.batch import Order, in_order
+from workshop.runtime.chat import Chat
+from workshop.runtime.completion import Completion, show
+from workshop.runtime.fitting import encode_prompt
+from workshop.runtime.pacing import choose_pace
+from workshop.runtime.prefix_cache import PrefixCache, room_to_grow
+from workshop.runtime.prefix_pool import PrefixPool
+from workshop.runtime.record import Recorder
+from workshop.runtime.request import DrafterClass, Drafting, Lesson, Request
+from workshop.runtime.scheduler import Scheduler
+from workshop.runtime.scores import Scores
+from workshop.runtime.trace import Trace
+from workshop.runtime.user_code import drafter_class, guarded, require_rule, rule_function
+
+Self = TypeVar("Self", bound="BaseGenerator")
+Prompt = str | list[dict[str, Any]] | list[int]  # text, chat messages or token ids
+
+
+def load_model(path: object, device: str | torch.device = "auto") -> tuple[LanguageModel, Shape, Checkpoint]:
+    """The model, its configuration and the checkpoint's contents."""
+    chosen = pick_device(device)
+    model, _, checkpoint = open_model(path)
+    return model.to(chosen), model.cfg, checkpoint
+
+
+class BaseGenerator(ABC):
+    """A tokenizer, the `target_model`, and the `target_engine` that runs it."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        tokenizer: Tokenizer,
+        device: str | torch.device = "auto",
+        max_seq_len: int | None = None,
+        attn_impl: str | None = None,
+        engine: str | None = None,
+        quantize: str | None = None,
+        job: Job | None = None,
+    ) -> None:
+        """`job` says how much will be decoded, if that is known. A small job then waits for no compiling."""
+        self.context = model.cfg.max_seq_len if max_seq_len is None else max_seq_len
+        require(2 <= self.context <= model.cfg.max_seq_len, f"max_seq_len must be from 2 to {model.cfg.max_seq_len}")
+        require(tokenizer.vocab_size <= model.cfg.vocab_size, "the tokenizer has more tokens than the model")
+        self.tokenizer = tokenizer
+        self.device = pick_device(device)
+        self.attn_impl = attn_impl
+        self.launcher = Launcher(engine, self.device, attn_impl, quantize)
+        self.target_model = model.to(self.device)
+        self.target_engine = self.launcher.start_target(self.target_model, job)
+        self.default_drafter = "mtp" if model.cfg.n_mtp else "ngram"
+        self.draft_models: dict[str, Engine | BlockNetwork] = {}  # those that --draft has named, loaded once
+        self.draft_scripts: dict[str, DrafterClass] = {}
+        self.rule_scripts: dict[str, Rule] = {}
+        self.checkpoint: Checkpoint = {}
+
+    @staticmethod
+    @abstractmethod
+    def lesson() -> Lesson:
+        """Asked for at each request, so that a program's changes to `generate.RULES` and `DRAFTERS` count."""
+
+    @classmethod
+    def load(cls: type[Self], ckpt: object = "bundled", **options: Any) -> Self:
+        """`options` are the other fields of `LoadConfig`, and `job`."""
+        job = options.pop("job", None)
+        cfg = LoadConfig(**options)
+        pick_device(cfg.device)  # a wrong one fails before any weights are read
+        model, tokenizer, checkpoint = open_model(ckpt, cfg.tokenizer, resident=not cfg.quantize)
+        generator = cls(model, tokenizer, decoding_device(cfg, model), None, cfg.attn, cfg.engine, cfg.quantize, job)
+        generator.checkpoint = checkpoint
+        generator.launcher.draft_as_stored = cfg.draft_as_stored
+        return generator
+
+    def rule(self, name: str | Rule | None) -> Rule:
+        """The function that --verify calls `name`."""
+        rules = self.lesson().rules
+        require_rule(name, rules)
+        if callable(name):
+            return name
+        name = name or "rejection"
+        if name not in rules and name not in self.rule_scripts:
+            self.rule_scripts[name] = rule_function(name)
+        return rules[name] if name in rules else self.rule_scripts[name]
+
+    def drafter_class(self, name: str | DrafterClass | None) -> DrafterClass | None:
+        """The class that --draft calls `name`, unless that names a model or a block drafter to load."""
+        if callable(name):
+            return name
+        name = str(name or self.default_drafter)
+        if name.endswith(".py") and name not in self.draft_scripts:
+            self.draft_scripts[name] = drafter_class(name)
+        return self.lesson().drafters.get(name) or self.draft_scripts.get(name)
+
+    def drafter(self, name: str | DrafterClass | None, capacity: int) -> Drafter:
+        """A new drafter of the kind that --draft calls `name`."""
+        target = self.target_engine
+        if kind := self.drafter_class(name):
+            drafter = kind(target, capacity)
+            is_ours = kind in (self.lesson().mtp_drafter, NgramDrafter)  # a subclass is a user's, and may want tensors
+            return drafter if is_ours else UserDrafter(drafter)
+        require(not hasattr(name, "propose"), "draft takes a drafter's class, as each request needs a new drafter")
+        name = str(name)
+        if name not in self.draft_models:
+            self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target_model)
+        loaded = self.draft_models[name]
+        if isinstance(loaded, BlockNetwork):
+            return BlockDrafter(loaded, target, capacity)
+        if name in self.launcher.other_tokenizers:
+            return TextDrafter(loaded, self.launcher.other_tokenizers[name], self.tokenizer)
+        return ModelDrafter(loaded, capacity)
+
+    def stream(self, prompt: Prompt, sample: int = 0, *more: Any, **options: Any) -> Completion:
+        """Complete a text, chat messages or token ids. The other arguments are those of `request`."""
+        request = self.request(prompt, sample, *more, **options)
+        if not request.completion.prompt_scores:
+            return request.alone()
+        Scheduler(self.target_engine).add(request)  # which reads a prompt in chunks, and so holds few of its logits
+        return request.completion
+
+    def stream_many(self, orders: Iterable[Order], parallel: int) -> Iterator[Completion]:
+        """What `stream` gives for each order, in their order, with up to `parallel` of them decoding at once."""
+        PromptConfig(parallel=parallel)
+        if parallel == 1:
+            return (self.stream(order.prompt, order.sample, **order.options) for order in orders)
+        return in_order(self.target_engine, self.request, orders, parallel)
+
+    def generate_many(self, prompts: Iterable[Prompt], parallel: int = 16, **options: Any) -> list[dict[str, Any]]:
+        """For each prompt, the `meta` that `stream(prompt, **options)` would give."""
+        require(not isinstance(prompts, str), "generate_many takes a list of prompts; for one, use generate or stream")
+        sample = options.pop("sample", 0)
+        orders = (Order(prompt, sample, options) for prompt in prompts)
+        return [completion.finish() for completion in self.stream_many(orders, parallel)]
+
+    def request(
+        self,
+        prompt: Prompt,
+        sample: int = 0,
+        trace: bool = False,
+        logprobs: bool | int = False,
+        template_options: Mapping[str, object] | None = None,
+        prefix: PrefixCache | PrefixPool | None = None,
+        rng: Randomness | None = None,
+        top_logprobs: int = 0,
+        echo: bool = False,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> Request:
+        """`options` are the fields of `SampleConfig` and `SpecConfig`. docs/chat.md explains the scoring arguments.
+
+        `rng` takes the place of the randomness that `seed` and `sample` would give.
+        """
+        spec_options = {field.name: options.pop(field.name) for field in fields(SpecConfig) if field.name in options}
+        spec = SpecConfig(**spec_options)
+        cfg = SampleConfig(**options)
+        speculative = spec.spec or trace
+        if continue_final_message:
+            template_options = {**(template_options or {}), "continue_final_message": True}
+
+        ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens, template_options)
+        capacity = min(self.context, len(ids) + cfg.max_new_tokens)
+        history = History(ids, capacity, cfg, self.tokenizer)
+        mode = "speculative" if speculative else "plain"
+        completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.target_engine.name)
+        n_top = top_logprobs or (0 if isinstance(logprobs, bool | None) else logprobs)
+        if logprobs or n_top or echo:
+            completion.scores = Scores(n_top, history.vocab_size)
+        if echo:
+            completion.prompt_scores = Scores(n_top, history.vocab_size)
+            completion.prompt_scores.skip()
+
+        if prefix:
+            capacity = room_to_grow(capacity, self.context)
+        drafting = self.drafting(spec, capacity, greedy=not cfg.temperature) if speculative else None
+        self.target_engine.prepare(capacity, speculative or bool(prefix))  # a short turn is a step of a few tokens too
+        cache = self.resumed(prefix, completion, history, drafting, capacity, spec) if prefix else None
+        recorder = Recorder(cache or self.target_engine, completion.read, whole_rows=bool(completion.scores))
+
+        # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
+        shares_noise = not speculative or spec.verify == "match"
+        rng = rng or (SharedNoise if shares_noise else Randomness)(cfg.seed, sample)
+        if spec.verify == "topp" and sample == 0:
+            note("warning: --verify topp is lossy; its output does not follow the model's distribution")
+        if trace:
+            rng = recorder.noting_flips(rng)
+            completion.readers.append(Trace(self.tokenizer, spec.verify or "rejection"))
+        return Request(self.lesson(), completion, history, rng, drafting, recorder, cache)
+
+    def drafting(self, spec: SpecConfig, capacity: int, greedy: bool) -> Drafting:
+        drafter = self.drafter(spec.draft, capacity)
+        rule = guarded(self.rule(spec.verify), self.tokenizer.vocab_size)
+        return Drafting(drafter, rule, choose_pace(spec.draft_length, self.target_engine, drafter, greedy))
+
+    def resumed(
+        self,
+        prefix: PrefixCache | PrefixPool,
+        completion: Completion,
+        history: History,
+        drafting: Drafting | None,
+        capacity: int,
+        spec: SpecConfig,
+    ) -> PrefixCache:
+        """The caches to start from. A prompt that is to be scored must be read whole."""
+        kind = (spec.draft or self.default_drafter) if drafting else None
+        reusable = [] if completion.prompt_scores else history.tokens
+        cache = prefix.take(reusable, kind) if isinstance(prefix, PrefixPool) else prefix
+        cache.resumed(history, drafting.drafter if drafting else None, capacity, afresh=not reusable)
+        if isinstance(prefix, PrefixPool):
+            prefix.keep(cache, completion, kind)
+        completion.labels["cached_tokens"] = cache.reused
+        return cache
+
+    def chat(
+        self, system: str | None = None, template_options: Mapping[str, object] | None = None, **options: Any
+    ) -> Chat:
+        """A conversation, whose `send` is like `stream`. `options` are those of `stream`."""
+        stream = partial(self.stream, **options)
+        return Chat(stream, self.tokenizer, self.context, PrefixCache(self.target_engine), system, template_options)
+
+    def generate(
+        self,
+        prompt: str | list[Any],
+        max_new_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int = 50,
+        top_p: float = 0.95,
+        speculative: bool = False,
+        stream: bool = True,
+        stop_on_eos: bool = True,
+        seed: int | None = None,
+        **options: Any,
+    ) -> tuple[str, dict[str, Any]]:
+        """Returns the prompt with its completion, and what --json prints. `stream` prints it as it comes."""
+        if seed is None:
+            seed = int(torch.randint(2**62, ()))
+        sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        options = {**sampling, "seed": seed, "spec": speculative, "ignore_eos": not stop_on_eos, **options}
+        completion = self.stream(prompt, **options)
+        shown = prompt if isinstance(prompt, str) else ""  # messages and ids are not repeated
+        if stream:
+            show(shown, completion)
+        meta = completion.finish()
+        return shown + meta["text"], meta

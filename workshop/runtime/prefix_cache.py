@@ -1,0 +1,93 @@
+"""Prefix caching: a chat's turn starts from the last one's cache rows, as far as their tokens agree."""
+
+from collections.abc import Iterator
+from os.path import commonprefix
+
+import torch
+
+from decoding.engine import Engine, Pass, Step, TopK
+from decoding.history import History
+from decoding.interfaces import Drafter
+from model import Cache
+from workshop.runtime.stand_in import StandIn
+
+
+def room_to_grow(capacity: int, context: int) -> int:
+    """A conversation's caches grow by doubling, so that they are seldom copied."""
+    return min(context, 1 << (capacity - 1).bit_length())
+
+
+class PrefixCache(StandIn):
+    """Each request still has a new drafter. It observes the target's states for the prefix, which are kept for it."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.cache = engine.new_cache(1)
+        self.reused = 0  # tokens of the newest request
+        self.tokens: list[int] = []
+        self.states: list[torch.Tensor] = []
+        self.drafter: Drafter | None = None
+        self.valid: dict[Cache, int] = {}  # the target's and the drafter's caches, and their rows that can be trusted
+
+    def in_common(self, prompt: list[int]) -> int:
+        """How many rows a request with this prompt could keep. Its last token is always read again, for the logits."""
+        return len(commonprefix([self.tokens[: self.valid.get(self.cache, 0)], prompt[:-1]]))
+
+    @torch.inference_mode()
+    def copy(self, length: int) -> "PrefixCache":
+        """The target's first rows and states, for another request. Its drafter will start afresh."""
+        other = PrefixCache(self.engine)
+        other.cache = self.engine.new_cache(max(1, length))
+        other.cache.rows[..., :length, :] = self.cache.rows[..., :length, :]
+        other.tokens = self.tokens[:length]
+        other.states = self.states[:length]
+        other.valid = {other.cache: length}
+        return other
+
+    @torch.inference_mode()
+    def resumed(self, history: History, drafter: Drafter | None, capacity: int, afresh: bool = False) -> None:
+        self.reused = 0 if afresh else self.in_common(history.tokens)
+        valid = self.valid
+        self.valid = {}  # if Ctrl-C comes now, nothing is trusted
+        carried: dict[Cache, int] = {}
+
+        def carry(old: Cache, new: Cache, lag: int) -> Cache:
+            length = max(0, min(valid.get(old, 0), self.reused - lag))
+            if old.rows.shape[-2] < new.rows.shape[-2]:
+                new.rows[..., :length, :] = old.rows[..., :length, :]
+                old = new
+            old.length = carried[old] = length
+            return old
+
+        outgrown = self.cache.rows.shape[-2] < capacity
+        self.cache = carry(self.cache, self.engine.new_cache(capacity) if outgrown else self.cache, 0)
+        if drafter:
+            if self.reused:
+                drafter.observe(torch.stack(self.states[: self.reused])[None])
+            drafter.resume(self.drafter or drafter, carry)
+        self.tokens = history.tokens
+        self.drafter = drafter
+        self.valid = carried
+
+    def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
+        return self.cache
+
+    def step(
+        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
+    ) -> Step:
+        step = self.engine.step(tokens, cache, n_logits, taps, top)
+        self.note(Pass(tokens, cache, n_logits), step)
+        return step
+
+    def note(self, done: Pass, step: Step) -> None:
+        if self.drafter:
+            self.states[done.cache.length - len(done.tokens) :] = torch.as_tensor(step.hidden)[0]
+
+    def trust(self) -> None:
+        """Only between rounds. Within one, rows may be a draft's, or not yet written."""
+        self.valid = {cache: cache.length for cache in self.valid}
+
+    def following(self, tokens: Iterator[int]) -> Iterator[int]:
+        for token in tokens:
+            self.trust()
+            yield token

@@ -1,0 +1,1 @@
+"""generate.py's command line: its flags, its output, --compare and the chat prompt."""

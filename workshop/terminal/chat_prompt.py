@@ -1,0 +1,73 @@
+"""A conversation on a terminal."""
+
+import re
+from collections.abc import Callable
+
+from prompt_toolkit import PromptSession
+
+from config import UserError, require
+from support.console import note
+from support.settings import printable
+from workshop.runtime.chat import Chat
+from workshop.runtime.completion import Completion
+from workshop.terminal.display import summary
+from workshop.terminal.prompts import joined, read_prompt
+
+KEYS = "Ctrl-C stops an answer, /read FILE adds a file to a message, /clear starts again, /exit or Ctrl-D leaves"
+
+
+def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
+    session: PromptSession[str] = PromptSession(">>> ")  # its history stays in memory
+    files: list[str] = []  # the texts that wait for the next message
+    note(KEYS)
+    while True:
+        try:
+            line = session.prompt()
+            command, _, argument = line.strip().partition(" ")
+            if line.strip() == "/exit":
+                return
+            if line.strip() == "/clear":
+                chat.clear()
+                files.clear()
+                note("the conversation is cleared")
+            elif command == "/read":
+                files.append(read_file(argument.strip()))
+            elif line.strip():
+                require(not re.fullmatch(r"/[a-z?]+", line.strip()), f"{line.strip()} is no command; {KEYS}")
+                message = joined(line, *files)
+                files.clear()  # also if the message is refused, as they may be what makes it too long
+                take_turn(chat, message, output)
+        except KeyboardInterrupt:
+            pass
+        except UserError as error:
+            note(f"error: {printable(str(error))}")
+        except EOFError:
+            return
+
+
+def read_file(name: str) -> str:
+    """A terminal puts quotes around the name of a file that is dropped on it."""
+    require(name and name != "-", "/read takes the name of a file")
+    if name[0] == name[-1] and name[0] in "'\"":
+        name = name[1:-1]
+    try:
+        text = read_prompt(name)
+    except OSError as error:
+        raise UserError(f"{name}: {error.strerror}") from None
+    note(f"{printable(name)} ({len(text):,} characters) will follow your next message")
+    return text
+
+
+def take_turn(chat: Chat, line: str, output: Callable[[Completion], None]) -> None:
+    answer = chat.send(line)
+    try:
+        output(answer)
+    except KeyboardInterrupt:
+        answer.interrupt()
+        output(answer)  # which ends the line, or gives the JSON of what there is
+        if not answer.chunks:  # the message is taken back, as a model would imitate an empty answer
+            del chat.messages[-2:]
+    meta = answer.meta
+    note(summary(meta).splitlines()[0])
+    if "warning" in meta:
+        note(f"warning: {meta['warning']}")
