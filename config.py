@@ -220,6 +220,10 @@ class TrainConfig(Settings):
         require(not (self.steps and self.minutes), "give --steps or --minutes, not both")
 
 
+QUESTION_TEMPLATE = "Jinja that makes a record's question from its fields, such as '{{ question }} {{ choices }}'"
+ANSWER_TEMPLATE = "Jinja that makes its answer, such as '{{ choices[answer] }}'"
+
+
 @dataclass(frozen=True)
 class DataConfig(Settings):
     """The text and the conversations to train on."""
@@ -231,6 +235,9 @@ class DataConfig(Settings):
     text_field: str = option("text", "the field or column that holds a record's text")
     encoding: str | None = option(None, "such as gbk (default: UTF-8, or UTF-16 with a BOM)")
     raw: bool = option(False, "read .json, .csv and .tsv files as plain text, syntax and all")
+    question_template: str | None = option(None, QUESTION_TEMPLATE, text=True)
+    answer_template: str | None = option(None, ANSWER_TEMPLATE, text=True)
+    no_chat: bool = option(False, "train a question and its answer as one plain text, with the loss on the answer")
 
 
 @dataclass(frozen=True)
@@ -300,6 +307,7 @@ class CheckConfig(Settings):
     prompt: str | None = option(None, "text that they continue (default: one is found that tests much)", text=True)
     picture: str | None = option(None, "draw their frequencies, and plain decoding's, in this PNG file")
     json: bool = option(False, "print one JSON line for each check, in place of the table")
+    only: tuple[str, ...] = option((), "run just these rows of the table, such as drafter or rule", nargs="+")
 
 
 DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
@@ -369,6 +377,8 @@ class EvalConfig(Settings):
     draft_length: tuple[str, ...] = option((), "drafts in a round, or auto; one or several", nargs="+")
     verify: tuple[str, ...] = option((), "rules, as for generate.py (default: rejection)", nargs="+")
     parallel: int = option(1, "requests to decode at once; above 1, no speed is measured", min=1, max=256)
+    question_template: str | None = option(None, QUESTION_TEMPLATE, text=True)
+    answer_template: str | None = option(None, ANSWER_TEMPLATE, text=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

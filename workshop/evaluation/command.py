@@ -46,7 +46,7 @@ def note_unlike_stories(model: str, trained_on: str) -> None:
 
 
 def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
-    everything = load_questions(name, Path(cfg.data_dir).expanduser())
+    everything = load_questions(name, Path(cfg.data_dir).expanduser(), cfg.question_template, cfg.answer_template)
     chosen = (spread(everything) if cfg.spread else everything)[: 20 if cfg.quick else cfg.num_samples]
     covered, categories = (len({question.category for question in questions}) for questions in (chosen, everything))
     if covered < categories:

@@ -70,7 +70,9 @@ STORIES = (
 )  # fmt: skip
 
 
-def load_questions(name: str, data_dir: Path) -> list[Question]:
+def load_questions(
+    name: str, data_dir: Path, question_template: str | None = None, answer_template: str | None = None
+) -> list[Question]:
     if name == "stories":
         return [Question((text,)) for text in STORIES]
     path = locate(name, data_dir) if name in SOURCES else Path(name).expanduser()

@@ -145,4 +145,5 @@ def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer,
         else Llama(cfg, weights, None if resident else lambda key: readers[key]())
     )
     about = {"prompt": "Once upon a time", "trained_on": "the data in its model card"} | hf.get("flashmini", {})
+    about["generation_config"] = repository.json("generation_config.json", required=False)
     return model, tokenizer, {"config": hf, "model": weights, "tokenizer": tokenizer.to_json(), **about}
