@@ -56,6 +56,7 @@ class Engine(Protocol):
     """Steps sequences. The caller owns the cache, and takes tokens back by lowering its length."""
 
     name: str
+    model: Any  # the one that it runs
     cfg: Shape
     shares_passes: bool = False  # whether `step_many` is any faster than stepping in turn
     most_drafts: int | None = None  # that `auto` may ask for, if a longer step would leave the engine's fast path
@@ -164,10 +165,6 @@ class TorchEngine(Engine):
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
         return torch_prices(self.device).cost(*step_size(self.cfg, mtp), tokens)
-
-    def __getattr__(self, name: str) -> Any:
-        """A user's drafter may call the model's own methods on its target, such as `forward_trunk`."""
-        return getattr(object.__getattribute__(self, "model"), name)
 
 
 def chosen_attn(model: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""The exercise of chapter 11: write the rule that verifies drafts. Then run `python -m pytest docs/exercise`."""
+"""The exercise of chapter 11: write the rule. Then run `python -m pytest docs/exercise/test_rule.py`."""
 
 from collections.abc import Sequence
 

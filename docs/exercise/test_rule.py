@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from rule import rule
 
 from workshop.checking.walker import every_branch
 
 from helpers.rounds import A, B, distribution, pair
-from rule import rule
 
 P = np.array([0.5, 0.3, 0.2])
 Q = np.array([0.2, 0.2, 0.6])

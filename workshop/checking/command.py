@@ -12,7 +12,7 @@ from config import CheckConfig, LoadConfig, SampleConfig, SpecConfig, UserError,
 from decoding.costs import step_size
 from support.console import note
 from support.settings import is_out_of_memory
-from workshop.checking.enumeration import check_drafter, check_rule
+from workshop.checking.proofs import check_drafter, check_rule
 from workshop.checking.invariants import Invariants
 from workshop.checking.picture import draw, require_drawable
 from workshop.checking.verdict import FAIL, INCONCLUSIVE, MORE_TIME, PASS, Budget, Verdict, described

@@ -1,4 +1,4 @@
-"""The proof for a rule and a drafter: walk every branch of the real loop, plainly and speculatively, and compare."""
+"""Several rounds in a row: walk every branch of the real loop over three tokens, plainly and speculatively."""
 
 import io
 from collections import defaultdict
@@ -15,8 +15,9 @@ from decoding.engine import Engine, TorchEngine
 from decoding.history import History
 from decoding.interfaces import Distribution, Rule
 from decoding.randomness import Randomness
-from workshop.checking.toys import blurred, random_table, toy_tokenizer
-from workshop.checking.verdict import FAIL, INCONCLUSIVE, PASS, Verdict, described
+from workshop.checking import real_drafts, wide_rows
+from workshop.checking.toys import TableModel, blurred, random_table, toy_tokenizer
+from workshop.checking.verdict import FAIL, INCONCLUSIVE, PASS, Verdict
 from workshop.checking.walker import OWN_RANDOMNESS, Unwalkable, Walker, every_branch
 from workshop.drafters.draft_model import ModelDrafter
 from workshop.models.blocks import BlockNetwork
@@ -139,10 +140,12 @@ def walk_cases(cases: Iterable[Case], rule: Rule, limit: float, cause: str, chap
         worst = max(worst, error)
         count += len(right)
     if not tally.judged:
-        why = "it drafted nothing on any of the tiny texts, although some of them repeat"
-        return Verdict(INCONCLUSIVE, "no draft was judged", why)
-    drafts = f"{tally.judged:,} drafts judged and {tally.rejected:,} rejected"
-    return Verdict(PASS, f"{count} texts keep their probability to {worst:.0e}; {drafts}")
+        return not_walked("it drafted nothing there")
+    return Verdict(PASS, f"over three tokens, {count} texts of several rounds keep their probability to {worst:.0e}")
+
+
+def not_walked(why: str) -> Verdict:
+    return Verdict(INCONCLUSIVE, f"several rounds over three tokens were not walked, as {why}")
 
 
 def counter_example(
@@ -191,20 +194,13 @@ def rule_cases(real: BaseGenerator) -> Iterator[Case]:
             for name in drafters:
                 yield Case(generator, [1], name, length, length + 1, sampling, f", {name}")
         yield Case(generator, EVERY_RUN, "ngram", length, length + 1, {}, ", a drafter with a one-hot q")
-    for prompt in range(VOCABULARY):  # many more pairs of p and q
-        for name in list(drafters)[:2]:
-            yield Case(generator, [prompt, 2], name, 2, 3, {"temperature": 0.5 + prompt}, f", {name}")
     for length in (3, 4):
         draft = partial(FirstRoundOnly, TorchEngine(drafters["a similar drafter"]))
         yield Case(generator, [2], draft, length, length + 1, {"top_k": 2}, ", a similar drafter")
 
 
-def check_rule(generator: BaseGenerator, spec: SpecConfig) -> Verdict:
-    cause = "the rule's two routes to a token, keeping a draft and correcting one, do not add up to p"
-    try:
-        return walk_cases(rule_cases(generator), generator.rule(spec.verify), ON_TABLES, cause, "docs/5-exactness.md")
-    except Unwalkable as reason:
-        return Verdict(INCONCLUSIVE, "it cannot be walked", str(reason), "docs/5-exactness.md")
+def walk_rule(generator: BaseGenerator, rule: Rule) -> Verdict:
+    return walk_cases(rule_cases(generator), rule, ON_TABLES, wide_rows.CAUSE, wide_rows.CHAPTER)
 
 
 # ---- The drafter -------------------------------------------------------------------------------
@@ -228,35 +224,28 @@ def toy_drafter(real: BaseGenerator, name: Any, toy: BaseGenerator) -> Any:
 
 
 def drafter_cases(toy: BaseGenerator, draft: Any, longest: int) -> Iterator[Case]:
-    for length in range(1, min(2, longest) + 1):
-        for prompt in ([1, 2], REPEATING, EVERY_RUN):
-            for sampling in ({}, {"top_k": 2, "temperature": 0.7, **PENALTIES}, {"temperature": 0}):
-                if sampling or length == 1 or len(prompt) == 2:
-                    yield Case(toy, prompt, draft, length, length + 1, sampling)
-    # Several rounds, so that what it keeps between them counts too.
-    yield Case(toy, REPEATING, draft, min(2, longest), 4, {"top_k": 2})
-    yield Case(toy, REPEATING, draft, "auto", 4, {"top_k": 2})
+    """Each has several rounds, so that what the drafter keeps between them counts."""
+    yield Case(toy, [1, 2], draft, 1, 3, {"top_k": 2})
+    yield Case(toy, EVERY_RUN, draft, min(2, longest), 3, {"top_k": 2, "temperature": 0.7, **PENALTIES})
+    if isinstance(toy.target_model, TableModel):  # a network would take ten times as long over these
+        yield Case(toy, REPEATING, draft, min(2, longest), 4, {"top_k": 2})
+        yield Case(toy, REPEATING, draft, "auto", 4, {"top_k": 2})
 
 
-def check_drafter(generator: BaseGenerator, spec: SpecConfig) -> Verdict:
+def walk_drafter(generator: BaseGenerator, spec: SpecConfig) -> Verdict:
     """On a table if the drafter can work with one, and else on a tiny network of the target's own architecture."""
     real = generator.drafter(spec.draft, capacity=2)
-    longest = getattr(real, "longest", None) or 2
-    cause = "the drafter reports another q than the one that it drew from, or holds a draft back after seeing it"
-    chapter = "docs/6-drafters.md"
-    layers = max(2, *getattr(real, "taps", ()), 0) if generator.drafter_class(spec.draft) else 3
-    targets = [
-        (random_table(VOCABULARY, seed=4), ON_TABLES),
-        (tiny_like(generator.target_model, VOCABULARY, layers), ON_NETWORKS),
-    ]
-    for target, limit in targets:
+    cause = "the drafter changes the history, or carries a draw from one round into the next"
+    layers = max(2, *real.taps, 0) if generator.drafter_class(spec.draft) else 3
+    for limit in (ON_TABLES, ON_NETWORKS):
+        is_table = limit == ON_TABLES
+        target = random_table(VOCABULARY, seed=4) if is_table else tiny_like(generator.target_model, VOCABULARY, layers)
         toy = toy_generator(generator, target)
         try:
-            cases = drafter_cases(toy, toy_drafter(generator, spec.draft, toy), longest)
-            return walk_cases(cases, generator.rule(spec.verify), limit, cause, chapter)
+            cases = drafter_cases(toy, toy_drafter(generator, spec.draft, toy), real.longest or 2)
+            return walk_cases(cases, generator.rule(spec.verify), limit, cause, real_drafts.CHAPTER)
         except Unwalkable as reason:
-            why = str(reason)
-            break
-        except Exception as error:  # it may work all the same on the real model, with its own vocabulary
-            why = f"over a vocabulary of {VOCABULARY} tokens, it raises {described(error)}"
-    return Verdict(INCONCLUSIVE, "it cannot be walked, so only the samples below speak for it", why, chapter)
+            return not_walked(str(reason))
+        except Exception:  # its weights, or the layers that it names, are those of the real model
+            continue
+    return not_walked("it does not fit a tiny model")

@@ -5,20 +5,29 @@ That gives the exact distribution of the results, with no sampling and so no luc
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from decoding.randomness import Randomness
 
-Result = TypeVar("Result", bound=Hashable)
+Result = TypeVar("Result")
+AnyWalker = TypeVar("AnyWalker", bound="Walker")
 Path = list[tuple[int, float]]  # each draw's outcome, and its chance
 OWN_RANDOMNESS = "the same draws from `rng` gave different results, so it has randomness or a memory of its own"
 
 
 class Unwalkable(Exception):
     """Its text says why."""
+
+
+def as_chances(weights: Any) -> np.ndarray:
+    """As `Randomness` reads weights, which passes over those that are not above 0."""
+    weights = np.fmax(np.asarray(weights, np.float64), 0.0)
+    if not weights.any():
+        raise ValueError("rng.choose was given no weight above 0")
+    return weights / weights.sum()
 
 
 class Walker(Randomness):
@@ -30,10 +39,7 @@ class Walker(Randomness):
         self.depth = 0
 
     def choose(self, weights: Any, position: int = 0) -> int:
-        weights = np.fmax(np.asarray(weights, np.float64), 0.0)  # `Randomness` too passes over the others
-        if not weights.any():
-            raise ValueError("rng.choose was given no weight above 0")
-        chances = weights / weights.sum()
+        chances = as_chances(weights)
         if self.depth == len(self.path):
             first, *others = [(int(branch), chances[branch]) for branch in chances.nonzero()[0]]
             self.unexplored += [[*self.path, other] for other in others]
@@ -87,18 +93,26 @@ class Uniform:
     __add__ = __radd__ = __sub__ = __rsub__ = refuse
 
 
-def every_branch(run: Callable[[Walker], Result], most: float = math.inf) -> defaultdict[Result, float]:
-    """The chance of each result of `run`, which must take all its randomness from the walker that it is given."""
-    totals: defaultdict[Result, float] = defaultdict(float)
+def branches(
+    run: Callable[[AnyWalker], Result], new_walker: Callable[[Path, list[Path]], AnyWalker], most: float
+) -> Iterator[tuple[Result, float]]:
+    """The result of each branch, and its chance."""
     unexplored: list[Path] = [[]]
     walked = 0
     while unexplored:
-        walker = Walker(unexplored.pop(), unexplored)
+        walker = new_walker(unexplored.pop(), unexplored)
         result = run(walker)
         if walker.depth < len(walker.path):
             raise Unwalkable(OWN_RANDOMNESS)
-        totals[result] += math.prod(chance for _, chance in walker.path)
+        yield result, math.prod(chance for _, chance in walker.path)
         walked += 1
         if walked > most:
             raise Unwalkable(f"its random draws can fall in over {most:,} ways")
+
+
+def every_branch(run: Callable[[Walker], Result], most: float = math.inf) -> defaultdict[Result, float]:
+    """The chance of each result of `run`, which must take all its randomness from the walker that it is given."""
+    totals: defaultdict[Result, float] = defaultdict(float)
+    for result, chance in branches(run, Walker, most):
+        totals[result] += chance
     return totals

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from config import UserError
-from decoding.engine import States
+from decoding.engine import Engine, States
 from decoding.history import History
 from decoding.interfaces import Distribution, Drafter
 from decoding.randomness import Randomness
@@ -40,6 +40,34 @@ def checked_draft(draft: Any, q: Any, vocab_size: int) -> tuple[int, np.ndarray]
     else:
         return token, q / total
     raise UserError(f"the drafter's q {fault}")
+
+
+class Target:
+    """What a user's drafter is given as its `target`. It has the same names whichever engine is behind it."""
+
+    OF_THE_ENGINE = (
+        "model",
+        "cfg",
+        "name",
+        "precision",
+        "new_cache",
+        "prepare",
+        "step",
+        "step_many",
+        "mtp_step",
+        "cost",
+    )
+    OF_THE_MODEL = ("forward_trunk", "mtp_forward", "with_logits")  # which the fused engine runs on its kernels
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self.OF_THE_ENGINE + self.OF_THE_MODEL:
+            raise AttributeError(
+                f"a drafter's target has no {name}; the model is target.model, so try target.model.{name}"
+            )
+        return getattr(self.engine if hasattr(self.engine, name) else self.engine.model, name)
 
 
 class UserDrafter(Drafter):

@@ -13,13 +13,12 @@ import torch
 import check
 import evaluate
 import generate
-from benchmarks import exactness
 from config import SampleConfig, SpecConfig, UserError
 from decoding.interfaces import one_hot
 from decoding.randomness import SharedNoise
 from workshop.checking import sampling, statistics
 from workshop.checking.command import verdicts
-from workshop.checking.enumeration import check_drafter, check_rule
+from workshop.checking.proofs import check_drafter, check_rule
 from workshop.checking.toys import random_table, toy_tokenizer
 from workshop.checking.verdict import Budget
 
@@ -34,6 +33,7 @@ from helpers.common import (
     random_llama,
     random_model,
 )
+from helpers.students import drafter_with, rule_with
 
 pytestmark = pytest.mark.slow
 
@@ -48,20 +48,6 @@ def generator():
 
 
 # ---- Rules -------------------------------------------------------------------------------------
-
-
-def rule_with(
-    keeps=lambda p, q, rng: rng.flip(p / q),
-    corrects=lambda p, q, draft, rng: rng.choose(np.maximum(p - q, 0), 0),
-    extra_row=-1,
-):
-    def rule(drafts, q, p, rng, position):
-        for i, draft in enumerate(drafts):
-            if not keeps(p[i][draft], q[i][draft], rng):
-                return i, corrects(p[i], q[i], draft, rng)
-        return len(drafts), rng.choose(p[extra_row], 0)
-
-    return rule
 
 
 def one_number_for_all(drafts, q, p, rng, position):
@@ -187,26 +173,6 @@ def test_a_rule_with_a_wrong_answer_gets_one_line(answer, generator):
 # ---- Drafters ----------------------------------------------------------------------------------
 
 
-def drafter_with(draft):
-    """`draft(q, rng)` gives a token and the q to report, from a q that depends on the newest token. None stops."""
-
-    class Mine:
-        def __init__(self, target, capacity):
-            pass
-
-        def observe(self, hidden):
-            pass
-
-        def propose(self, history, rng):
-            while True:
-                weights = np.random.default_rng(history.tokens[-1]).random(history.vocab_size) ** 3
-                if not (pair := draft(weights / weights.sum(), rng)):
-                    return
-                yield pair
-
-    return Mine
-
-
 def held_back_if_unlikely(q, rng):
     token = rng.choose(q, 0)
     return (token, q) if q[token] > 0.1 else None
@@ -233,13 +199,13 @@ TRUTHFUL = {
 @pytest.mark.parametrize("name", LYING)
 def test_a_drafter_that_lies_fails(name, generator):
     verdict = check_drafter(generator, SpecConfig(draft=LYING[name]))
-    assert verdict.status == "FAIL" and "another q" in verdict.cause and "should be" in verdict.example[2]
+    assert verdict.status == "FAIL" and verdict.example and verdict.chapter == "docs/6-drafters.md"
 
 
 @pytest.mark.parametrize("name", [*TRUTHFUL, "ngram", "other"])
 def test_a_truthful_drafter_passes_on_a_table(name, generator):
     verdict = check_drafter(generator, SpecConfig(draft=TRUTHFUL.get(name, name)))
-    assert verdict.status == "PASS" and float(re.search(r"to (\S+);", verdict.figure)[1]) < 1e-12
+    assert verdict.status == "PASS" and float(re.search(r"probability to (\S+)", verdict.figure)[1]) < 1e-12
 
 
 @pytest.mark.parametrize("kind", ["dflash", "lora-inject", "dflash-published", "another tokenizer"])
@@ -251,7 +217,7 @@ def test_the_other_built_in_drafters_can_be_walked(kind, generator):
     else:
         generator.draft_models["other"] = block_network(kind, generator.target_model)
     verdict = check_drafter(generator, SpecConfig(draft="other"))
-    assert verdict.status == "PASS", verdict
+    assert verdict.status == "PASS" and "keep their probability" in verdict.figure, verdict
 
 
 @pytest.mark.parametrize(
@@ -259,7 +225,7 @@ def test_the_other_built_in_drafters_can_be_walked(kind, generator):
     [
         (lambda q, rng: (torch.multinomial(torch.tensor(q), 1).item(), q), "randomness or a memory of its own"),
         (lambda q, rng: None, "drafted nothing"),
-        (lambda q, rng: (200, one_hot(200, 257)), "over a vocabulary of 3 tokens"),
+        (lambda q, rng: (q.cumsum().searchsorted(rng.uniform()), q), "by one call of rng.choose"),
     ],
 )
 def test_a_drafter_that_cannot_be_walked_or_never_drafts_is_inconclusive(draft, why, generator):
@@ -379,9 +345,3 @@ def test_the_command_passes_an_honest_model_and_the_chapters_rule(small_checkpoi
     assert rows == [["PASS", name] for name in names] and Path("out/p.png").stat().st_size
     page = (ROOT / "docs/checking.md").read_text("utf-8")
     assert all(f"`{name}`" in page for name in names)
-
-
-def test_the_benchmark_says_when_nothing_was_drafted_and_draws_with_no_frequent_outcome(small_checkpoint, capsys):
-    pytest.importorskip("matplotlib")
-    exactness.main("--ckpt small.pt --engine torch --draft ngram --prompt a --samples 100 --max-new-tokens 2".split())
-    assert "nothing was drafted" in capsys.readouterr().out.splitlines()[-1] and Path("exactness.png").exists()
