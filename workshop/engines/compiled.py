@@ -3,7 +3,9 @@
 A CUDA graph replays a whole step with one launch, but only if every tensor keeps its shape. So a
 step here takes 1 token or is padded to BLOCK, reads the whole cache whatever its length, and is
 told its position by a tensor. A mask hides the rows that are not in use. Longer steps, which
-are prompts, run uncompiled.
+are prompts and rounds of more drafts than a block holds, run uncompiled.
+
+It is meant for a GPU, but has never run on a real one, so it is never the default.
 """
 
 import weakref

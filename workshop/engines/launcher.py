@@ -3,6 +3,11 @@
 torch     the model itself (decoding/engine.py)
 fused     Numba kernels, for a CPU (fused/)
 compiled  the model itself in steps of fixed shape, under torch.compile (compiled.py)
+
+All compute in float32, except that a Llama-family model on a GPU uses its weights' type.
+
+The default is fused on a CPU that has Numba, and otherwise torch. Torch also takes the place of fused with --attn,
+once the model's file is edited, and for a `Job` that is too small to repay loading or compiling the kernels.
 """
 
 import os
@@ -36,7 +41,7 @@ SMALL = 200e6  # weights; a Mac's CPU reads this many in less time than its GPU 
 
 
 class Job(NamedTuple):
-    """How much a script is about to decode."""
+    """How much a script is about to decode. With none, as in the server and in Python, kernels are always compiled."""
 
     requests: int
     tokens: int  # at most, in each
@@ -86,6 +91,7 @@ class Launcher:
             tokens = min(job.requests, 10**6) * min(job.tokens, model.cfg.max_seq_len)
             seconds = tokens * TorchEngine(model).cost(1) / 1e6
             self.may_compile = seconds > COMPILE_SECONDS
+            # A brief job gives the same text whether or not kernels are cached.
             brief = job.prefers_model_py and seconds < BRIEF_SECONDS
             if brief and self.name == "fused" and isinstance(model, DeepSeekFlashMini):
                 self.name = "torch"

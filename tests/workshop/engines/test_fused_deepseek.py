@@ -269,7 +269,7 @@ def test_nothing_is_read_or_written_out_of_bounds():
 def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached_or_mended(tmp_path):
     """In a folder that cannot be written to, so that the user's cache folder must serve."""
     source = copy_of_the_source(tmp_path)
-    (source / "engines" / "__pycache__").touch()  # a file in the folder's place stops even root
+    (source / "workshop/engines/fused/__pycache__").touch()  # a file in the folder's place stops even root
     env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
 
     def run(flags="", threads=1, name="generate.py"):

@@ -43,6 +43,23 @@ def test_a_long_prompt_gives_the_models_logits_and_any_split_gives_the_same_bits
     assert torch.equal(whole, torch.cat([engine.forward_trunk(part, cache)[1] for part in parts], dim=1))
 
 
+@pytest.mark.parametrize("oddity", ["key bias", "huge values", "tiny values"])
+def test_int8_is_no_worse_for_its_cache_than_with_one_in_float32(oddity):
+    model = random_llama(53, qk_norm=False, unrotated=(0, 1))  # so that a key's bias adds the same to every score
+    w = model.layers[1]
+    if oddity == "key bias":
+        w["self_attn.k_proj.bias"].fill_(300)
+    else:
+        scale = 2.0 ** (20 if oddity == "huge values" else -24)
+        for name, factor in [("v_proj.weight", scale), ("v_proj.bias", scale), ("o_proj.weight", 1 / scale)]:
+            w[f"self_attn.{name}"] *= factor
+    tokens = torch.randint(53, (1, 40))
+    exact, engine = model.forward_trunk(tokens)[1], FusedLlama(model, int8=True)
+    error = (engine.forward_trunk(tokens)[1] - exact).norm()
+    engine.cache_type = torch.float32
+    assert error < 1.1 * (engine.forward_trunk(tokens)[1] - exact).norm()
+
+
 def test_the_cache_rounds_as_torch_does_but_never_to_infinity():
     halves = torch.from_numpy(EVERY_FLOAT16).view(torch.float16).float()
     ordered = halves[halves.isfinite()].sort().values

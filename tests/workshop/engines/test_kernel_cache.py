@@ -1,4 +1,8 @@
-"""A damaged kernel cache or a full disk costs only the time to compile again."""
+"""A damaged kernel cache or a full disk costs only the time to compile again, and a stale kernel never runs."""
+
+import importlib
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -56,3 +60,27 @@ def test_a_full_disk_does_not_end_the_run_or_leave_a_wrong_kernel(doubled, tmp_p
     assert capsys.readouterr().err.count("the kernels cannot be kept") == 1
     assert list(index.parent.iterdir()) == [index]
     assert doubled(True) == doubled(False) == 42
+
+
+def test_an_upgrade_of_an_imported_kernel_is_compiled_although_the_install_is_not_writable(tmp_path, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("numba").config, "CACHE_DIR", "")
+    from workshop.engines.fused import jit
+
+    for name in ("XDG_CACHE_HOME", "HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "user"))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "__pycache__").touch()  # a file in the folder's place stops even root
+    shutil.copy(jit.__file__, "its_jit.py")
+    outer = "import its_jit, its_inner\n@its_jit.entry_point\ndef scale(x): x[0] *= its_inner.factor()"
+    (tmp_path / "its_outer.py").write_text(outer)
+
+    def run(factor, may_compile):
+        (tmp_path / "its_inner.py").write_text(f"import its_jit\n@its_jit.kernel\ndef factor(): return {factor}")
+        importlib.invalidate_caches()
+        with jit.compiling(may_compile):
+            importlib.import_module("its_outer").scale(x := np.ones(1))
+        for name in ("its_jit", "its_inner", "its_outer"):
+            del sys.modules[name]
+        return x.item()
+
+    assert [run(2, True), run(2, False), run(3, True), run(3, False)] == [2, 2, 3, 3]

@@ -1,8 +1,11 @@
-"""How kernels are compiled, where the result is kept, and how weights reach them cheaply."""
+"""How kernels are compiled, where the result is kept, and how weights reach them cheaply.
+
+Kernels are compiled once for each architecture and weight type. Numba keeps them in NUMBA_CACHE_DIR if that is set, or
+else in this folder's __pycache__, or in the user's cache folder if that cannot be written.
+"""
 
 import gc
 import hashlib
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import cgutils, event
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from support.console import note
@@ -22,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Sums may be reordered, which is what lets them be vectorised. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "no_cfunc_wrapper": True}
 HERE = Path(__file__).resolve().parent
-# Numba would notice a change in an entry point's own file only, so the cache's folder is named after them all.
+# Numba would notice a change in an entry point's own file only, so each cached file is named after them all.
 SOURCES = [file.read_bytes() for file in sorted(HERE.glob("*.py"))]
 # Cached code names its modules, and an editable install runs these same files under other names.
 VERSION = hashlib.sha256(b"".join([*SOURCES, __name__.encode()])).hexdigest()[:12]
@@ -49,8 +52,15 @@ def spliced(function: F) -> F:
 note_once = cache(note)
 
 
+class VersionedFiles(CompileResultCacheImpl):
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return super().get_filename_base(f"kernels-{VERSION}-{fullname}", abiflags)
+
+
 class KernelCache(FunctionCache):
     """Numba's cache on disk, but a file that cannot be read or written costs only the time to compile again."""
+
+    _impl_class = VersionedFiles
 
     def load_overload(self, *key: Any) -> Any:
         try:
@@ -73,13 +83,9 @@ def entry_point(function: F) -> F:
 
     It writes its results into arrays that it is given. Returning one would run Python code, where Ctrl-C cannot land.
     """
-    config: Any = numba.config
     compiled: Any = kernel(function, nogil=True, no_cpython_wrapper=False)
-    chosen = config.CACHE_DIR
-    config.CACHE_DIR = os.path.join(chosen or HERE / "__pycache__", f"kernels-{VERSION}")
     with suppress(RuntimeError):  # nowhere to write: compile on every run
-        compiled._cache = KernelCache(function)  # what `cache=True` does; it falls back on the user's cache folder
-    config.CACHE_DIR = chosen
+        compiled._cache = KernelCache(function)  # what `cache=True` does
     return cast(F, compiled)
 
 

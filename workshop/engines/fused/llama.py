@@ -159,6 +159,19 @@ def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_we
     return Layer(before, q, k, v, o, between, gate, up, down)
 
 
+def suits_float16(w: dict[str, Tensor], name: str) -> bool:
+    """Whether float16 would add next to nothing to the error that int8 leaves in a layer's keys or values.
+
+    int8 errs by about 1% of their spread, and float16 by 0.02% of their size. That matters only if a bias dwarfs the
+    spread, as some of Qwen2's do, or if they are outside float16's range.
+    """
+    matrix = w[f"self_attn.{name}_proj.weight"].detach()
+    some_rows = matrix[:: max(1, len(matrix) // 8)].float()
+    spread = (some_rows * w["input_layernorm.weight"].detach()).norm(dim=1).mean()
+    bias = w.get(f"self_attn.{name}_proj.bias", torch.zeros(1))
+    return bool(1e-5 < spread < 1e3 and bias.abs().max() < 8 * spread)
+
+
 class FusedLlama(Fused):
     shares_passes = True
 
@@ -169,7 +182,7 @@ class FusedLlama(Fused):
         self.cfg = model.cfg
         self.causal = causal
         self.precision = torch.int8 if int8 else model.layers[0]["mlp.up_proj.weight"].dtype
-        self.cache_type = torch.float16 if int8 else torch.float32
+        self.cache_type = torch.float16 if int8 else torch.float32  # or a long one would be as large as the weights
         self.stored = as_int8 if int8 else as_weights
         layers = iter(model.layers)
         head_tensor = model.head
@@ -180,11 +193,17 @@ class FusedLlama(Fused):
         self.table = as_weights(model.embed)
         self.head_weights = self.stored(head_tensor) if head is None else head
         del head_tensor
-        self.layers = [Held(gather_layer(next(layers), self.stored))]  # which may compile, and says so itself
+        self.layers: list[Held] = []
+        self.add_layer(next(layers))  # which may compile, and says so itself
         for w in progress_bar(layers, desc="rounding to int8", total=model.cfg.n_layers, initial=1, delay=PATIENCE):
-            self.layers.append(Held(gather_layer(w, self.stored)))
+            self.add_layer(w)
         self.norm = as_floats(model.final_norm)
         self.warm_up()
+
+    def add_layer(self, w: dict[str, Tensor]) -> None:
+        self.layers.append(Held(gather_layer(w, self.stored)))
+        if self.cache_type == torch.float16 and not all(suits_float16(w, name) for name in "kv"):
+            self.cache_type = torch.float32
 
     @property
     def head_row(self) -> Array:
