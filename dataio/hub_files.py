@@ -1,4 +1,7 @@
-"""The files of a Hugging Face folder or id. Only JSON, templates and safetensors are ever fetched."""
+"""The files of a Hugging Face folder or id. Only JSON, templates and safetensors are ever fetched.
+
+An id means its newest commit. If the Hub cannot be reached, or with HF_HUB_OFFLINE=1, it means what was cached.
+"""
 
 import json
 import re
@@ -16,12 +19,14 @@ from config import UserError, require
 from support.console import need
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
+MERGE_ADAPTER = "add it to its base with peft's merge_and_unload(), then save_pretrained() to a new folder"
 SMALL_FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", INDEX,
+    "chat_template.jinja", INDEX, ADAPTER,
 )  # fmt: skip
 OTHER_LAYOUTS = {
-    "adapter_config.json": "a PEFT adapter; add it to its base with peft's merge_and_unload(), then save_pretrained()",
+    ADAPTER: f"a PEFT adapter; {MERGE_ADAPTER}",
     "pytorch_model*.bin": "pickled weights (pytorch_model.bin); load them in transformers, then save_pretrained()",
     "*.gguf": "GGUF weights; use the model that they were made from, as config.json and safetensors",
     "*.safetensors": f"safetensors, but not as config.json and {WHOLE}; give the folder that save_pretrained() wrote",
@@ -120,6 +125,7 @@ class Repository:
 
 
 def is_hugging_face(name: object) -> bool:
+    """A path that exists wins over an id of the same name. A name in checkpoints/ or exported/ is always a path."""
     path = Path(str(name)).expanduser()
     if path.exists():
         files = files_at(path)
@@ -135,5 +141,5 @@ def reading_json(file: str, name: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
-    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"the {file} of {name} has a missing or malformed entry: {error}") from None

@@ -1,4 +1,9 @@
-"""A Hugging Face model's tokenizer, with its start token, all its end tokens and its chat template."""
+"""A Hugging Face model's tokenizer, with its start token, all its end tokens and its chat template.
+
+Tokens come from tokenizer.json. For Llama 2 and TinyLlama, transformers 5 departs from that file by a space after a
+special token, and we do not. A special token that a plain prompt spells counts as that token, as in transformers. In a
+chat message it stays text.
+"""
 
 import json
 import re

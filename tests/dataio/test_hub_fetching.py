@@ -82,6 +82,14 @@ def test_loading_by_id_fetches_only_what_is_read(fake_hub, capsys):
     assert not capsys.readouterr().err
 
 
+def test_an_adapter_beside_the_weights_is_refused_before_they_are_fetched(fake_hub):
+    saved()
+    Path("model/adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match="PEFT adapter beside"):
+        hub.load("someone/model")
+    assert not any(path.endswith(".safetensors") for path in fake_hub.asked)
+
+
 @pytest.mark.parametrize("listed", [True, False])  # older versions of the library keep no listing of the files
 def test_a_cached_snapshot_loads_while_the_hub_is_down(fake_hub, listed):
     theirs = saved()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from config import ModelConfig
 from model import DeepSeekFlashMini
-from workshop.models.hf_options import require_supported, rope_options
+from workshop.models.hf_options import require_supported, rope_options, with_defaults
 
 CONFIG_NAMES = {
     "vocab_size": "vocab_size",
@@ -78,9 +78,14 @@ def hf_config(cfg: ModelConfig) -> dict[str, Any]:
 
 
 def config_from_hf(hf: dict[str, Any]) -> ModelConfig:
+    hf = with_defaults(hf)
     require_supported(hf, **FIXED)
-    hf = hf | rope_options(hf, supported=("default",)) | {"q_lora_rank": hf["q_lora_rank"] or 0}
-    hf.setdefault("num_nextn_predict_layers", hf.get("num_mtp_layers", 0))
+    hf |= rope_options(hf, supported=("default",))
+    hf["q_lora_rank"] = hf["q_lora_rank"] or 0
+    hf["first_k_dense_replace"] = min(hf["first_k_dense_replace"], hf["num_hidden_layers"])
+    # transformers has two names for each of these.
+    hf["n_routed_experts"] = hf.get("num_local_experts", hf["n_routed_experts"])
+    hf.setdefault("num_nextn_predict_layers", hf["num_mtp_layers"])
     return ModelConfig(**{ours: hf[theirs] for ours, theirs in CONFIG_NAMES.items()})
 
 

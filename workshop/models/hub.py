@@ -1,4 +1,7 @@
-"""Models and published DFlash drafters in the Hugging Face layout, from a folder or by id."""
+"""Models and published DFlash drafters in the Hugging Face layout, from a folder or by id.
+
+A model is config.json, safetensors and tokenizer.json. hf_options.py has the types of model that load.
+"""
 
 import math
 import sys
@@ -11,14 +14,16 @@ from torch import Tensor
 
 from config import ModelConfig, UserError, require
 from dataio import checkpoint
-from dataio.hub_files import INDEX, WHOLE, Repository, reading_json
+from dataio.hub_files import ADAPTER, INDEX, MERGE_ADAPTER, WHOLE, Repository, reading_json
 from dataio.hub_tokenizer import HubTokenizer, hub_tokenizer
 from support.console import need, note, progress_bar
 from support.devices import empty_weights, memory_bytes
 from workshop.models import deepseek_hf, published_dflash
-from workshop.models.llama import MODEL_TYPES, LanguageModel, Llama, LlamaConfig
+from workshop.models.hf_options import DEFAULTS
+from workshop.models.llama import LanguageModel, Llama, LlamaConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+INT8_BYTES = 1.04  # for each weight, with its share of a scale
 
 
 def read_tensor(path: Path, name: str) -> Tensor:
@@ -28,17 +33,26 @@ def read_tensor(path: Path, name: str) -> Tensor:
 
 
 def weight_files(repository: Repository) -> list[Path]:
-    """A save leaves the files of an earlier one behind if only one of the two is sharded. The later one counts."""
+    """A save leaves an earlier one's files behind if only one of the two is sharded, and dates do not survive a copy.
+
+    So a folder that holds both is refused. From the Hub, the whole file is taken, as transformers does.
+    """
+    require(
+        not repository.find(ADAPTER, required=False),
+        f"{repository.name} holds a PEFT adapter beside its weights; {MERGE_ADAPTER}, "
+        f"or use a folder without {ADAPTER} to run the weights alone",
+    )
     names = sorted(set(repository.json(INDEX, required=False).get("weight_map", {}).values()))
     require(all(Path(name).name == name for name in names), f"{repository.name} lists shards outside its folder")
-    whole, shards = repository.find(WHOLE, required=not names), [repository.folder / name for name in names]
-    if whole and repository.local and shards and whole not in shards and all(shard.is_file() for shard in shards):
-        if min(shard.stat().st_mtime for shard in shards) > whole.stat().st_mtime:
-            whole = None
-        note(f"warning: {repository.name} holds two saves; using the newer, {WHOLE if whole else 'its shards'}")
-    if (repository.folder / "adapter_config.json").exists():
-        note(f"warning: {repository.name} also holds a PEFT adapter, which is not applied")
-    return [whole] if whole else [Path(str(repository.find(name))) for name in names]
+    whole = repository.find(WHOLE, required=not names)
+    if not whole or WHOLE in names:
+        return [Path(str(repository.find(name))) for name in names]
+    has_shards = names and all((repository.folder / name).is_file() for name in names)
+    require(
+        not (repository.local and has_shards),
+        f"{repository.name} holds two saves; move {WHOLE} away to use the shards, or {INDEX} to use the whole file",
+    )
+    return [whole]
 
 
 def load_weights(
@@ -81,6 +95,16 @@ def require_shapes(weights: dict[str, Tensor], shapes: dict[str, tuple[int, ...]
         require(fits, f"{name} has a weight {key} that its config.json does not describe")
 
 
+def require_memory(name: str, count: int, bytes_each: int, can_round: bool, resident: bool) -> None:
+    """For `count` weights. Of those that are not `resident`, only a copy in int8 is kept."""
+    memory = memory_bytes()
+    size = count * (INT8_BYTES if can_round and not resident else bytes_each)
+    remedy = "use a smaller model"
+    if can_round and count * INT8_BYTES < memory:
+        remedy += ", or decode with --quantize int8"
+    require(size < memory, f"{name} needs {size / 1e9:.1f} GB of memory and there is {memory / 1e9:.1f} GB; {remedy}")
+
+
 def is_drafter(name: str) -> bool:
     """Of any variant, so that those which are not supported are refused as drafters."""
     hf = Repository(name).json("config.json")
@@ -88,7 +112,11 @@ def is_drafter(name: str) -> bool:
 
 
 def load_drafter(name: str, target: LanguageModel) -> checkpoint.Checkpoint:
-    """As the contents of a drafter's file. The folder does not say which weights it was trained for."""
+    """As the contents of a drafter's file.
+
+    The folder does not say which weights it was trained for, so any target of the right shape is taken. With the
+    wrong one the output is still exact, but few drafts are accepted.
+    """
     require(is_drafter(name), f"{name} is a model and not a block drafter; give it to --ckpt")
     repository = Repository(name)
     layout = repository.json("config.json")
@@ -107,7 +135,7 @@ def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer,
     require(not is_drafter(name), f"{name} is a drafter and not a model; give it to --draft")
     repository = Repository(name)
     hf = repository.json("config.json")
-    kind, kinds = hf.get("model_type"), (*MODEL_TYPES, "deepseek_v3")
+    kind, kinds = hf.get("model_type"), list(DEFAULTS)
     require(kind in kinds, f"{name} has the architecture {kind!r}, which is not supported; use {', '.join(kinds)}")
     cfg: ModelConfig | LlamaConfig
     with reading_json("config.json", name):
@@ -117,13 +145,10 @@ def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer,
         else:
             cfg = LlamaConfig.from_hf(hf)
             shapes = cfg.shapes()
-        wide = kind == "deepseek_v3" or hf.get("dtype", hf.get("torch_dtype")) == "float32"
-        size = sum(map(math.prod, shapes.values())) * (4 if wide else 2)
-    memory = memory_bytes()
-    require(
-        size < memory,
-        f"{name} needs {size / 1e9:.1f} GB of memory and there is {memory / 1e9:.1f} GB; use a smaller model",
-    )
+        count = sum(map(math.prod, shapes.values()))
+    is_llama = isinstance(cfg, LlamaConfig)
+    wide = not is_llama or (hf.get("dtype") or hf.get("torch_dtype")) == "float32"
+    require_memory(name, count, 4 if wide else 2, is_llama, resident)
 
     tokenizer, (weights, readers) = hub_tokenizer(repository), load_weights(repository, resident)
     if isinstance(cfg, ModelConfig) and cfg.n_mtp and not any(f".layers.{cfg.n_layers}." in key for key in weights):

@@ -2,6 +2,8 @@
 
 Set beside model.py, it has ordinary attention with a key and a value cached for each group of
 heads, one dense MLP in each layer, and no MTP head. Weights keep their Hugging Face names.
+
+Every type is held to transformers on tiny random models. Only SmolLM2 and SmolLM3 have been run with real weights.
 """
 
 import math
@@ -16,9 +18,14 @@ from torch import Tensor, nn
 
 from config import require
 from model import Cache, DeepSeekFlashMini, attention, last_states, rope_frequencies, rope_table
-from workshop.models.hf_options import require_supported, rope_options
+from workshop.models.hf_options import (
+    has_sliding_layer,
+    require_supported,
+    rope_options,
+    unrotated_layers,
+    with_defaults,
+)
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "smollm3")
 Layer = dict[str, Any]  # one layer's weights by name, and under "rotates" whether it uses RoPE
 GROWING_ROPE = Lock()  # or one thread's short table could replace the longer one that another is reading
 
@@ -43,25 +50,29 @@ class LlamaConfig:
 
     @classmethod
     def from_hf(cls, hf: dict[str, Any]) -> "LlamaConfig":
-        require_supported(hf, mlp_bias=False, use_sliding_window=False)
-        require(set(hf.get("layer_types") or ()) <= {"full_attention"}, "sliding-window layer_types are not supported")
+        hf = with_defaults(hf)
         kind, heads = hf["model_type"], hf["num_attention_heads"]
-        return cls(
+        require_supported(hf)
+        require(kind.startswith("qwen") or not hf.get("mlp_bias"), "the option mlp_bias=True is not supported")
+        require(not has_sliding_layer(hf), "some of its layers have a sliding window, which is not supported")
+        cfg = cls(
             vocab_size=hf["vocab_size"],
-            max_seq_len=hf.get("max_position_embeddings", 2048),
+            max_seq_len=hf["max_position_embeddings"],
             dim=hf["hidden_size"],
             n_layers=hf["num_hidden_layers"],
             n_heads=heads,
             n_kv_heads=hf.get("num_key_value_heads") or heads,
-            head_dim=hf.get("head_dim") or (128 if kind == "qwen3" else hf["hidden_size"] // heads),
+            head_dim=hf.get("head_dim") or hf["hidden_size"] // heads,
             mlp_dim=hf["intermediate_size"],
-            norm_eps=float(hf.get("rms_norm_eps", 1e-6)),
+            norm_eps=float(hf["rms_norm_eps"]),
             rope=rope_options(hf, supported=("default", "llama3")),
             biased="qkv" if kind == "qwen2" else "qkvo" if hf.get("attention_bias") else "",
             qk_norm=kind == "qwen3",
-            tied=hf.get("tie_word_embeddings", kind == "smollm3"),
-            unrotated=unrotated_layers(hf) if kind == "smollm3" else (),
+            tied=hf["tie_word_embeddings"],
+            unrotated=unrotated_layers(hf),
         )
+        require(heads % cfg.n_kv_heads == 0, f"its {heads} heads cannot share num_key_value_heads={cfg.n_kv_heads}")
+        return cfg
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         d, q, kv = self.dim, self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
@@ -96,16 +107,6 @@ class LlamaConfig:
         cycles = base * rope["original_max_position_embeddings"] / (2 * math.pi)
         kept = ((cycles - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
         return base * kept + base / rope["factor"] * (1 - kept)
-
-
-def unrotated_layers(hf: dict[str, Any]) -> tuple[int, ...]:
-    """Despite its name, SmolLM3's `no_rope_layers` holds a 1 for each layer that does use RoPE."""
-    layers = range(hf["num_hidden_layers"])
-    rotates = hf.get("no_rope_layers")
-    if rotates is None:
-        rotates = [(i + 1) % hf.get("no_rope_layer_interval", 4) for i in layers]
-    require(len(rotates) >= len(layers), "no_rope_layers must have an entry for each layer")
-    return tuple(i for i in layers if not rotates[i])
 
 
 def linear(x: Tensor, weight: Tensor | nn.Module, bias: Tensor | None = None) -> Tensor:

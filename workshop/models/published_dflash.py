@@ -2,6 +2,12 @@
 
 Beside dflash.py, it has no token bias and no start from the newest row of context, and its mask is
 a row of the target's embedding. Its `layout` is the contents of its config.json.
+
+Only plain DFlash is read. Its variants are refused by name: sliding windows, causal blocks, scaled embeddings or
+logits, another RoPE layout, a mask of its own, and the heads of DFlash 2 and DSpark. Code in its folder is never run.
+
+Above temperature 0 our drafts are sampled, where the authors take the likeliest token. So accepted lengths are
+comparable with theirs only at temperature 0. The network is held to transformers' on tiny random models.
 """
 
 from typing import Any
@@ -57,11 +63,12 @@ def read_layout(layout: Layout, target: LanguageModel) -> tuple[LlamaConfig, tup
     layout = layout | {"auto_map": None}  # it names the authors' code, which is not needed
     require_supported(layout, architectures=[ARCHITECTURE], model_type="qwen3", is_causal=False, **UNSCALED)
     options = layout["dflash_config"]
+    require_supported(options, **UNSCALED)
     for each in (layout, options):  # false would mean that RoPE turns adjacent pairs
         require(each.get("is_neox_style", True), "the option is_neox_style=False is not supported")
-    for name in sorted(options.keys() - KNOWN_OPTIONS):
+    for name in sorted(options.keys() - KNOWN_OPTIONS - UNSCALED.keys()):
         require(not options[name], f"the option {name}={options[name]!r:.60} is not supported")
-    shape = LlamaConfig.from_hf(layout | {"is_causal": True})
+    shape = LlamaConfig.from_hf(layout | {"model_type": "qwen3", "is_causal": True})
     depth, ours = layout["num_target_layers"], target.cfg
     require(
         (shape.dim, depth) == (ours.dim, ours.n_layers) and options["mask_token_id"] in range(ours.vocab_size),
@@ -69,7 +76,7 @@ def read_layout(layout: Layout, target: LanguageModel) -> tuple[LlamaConfig, tup
         f"{ours.n_layers}, {ours.dim} and {ours.vocab_size}; give --ckpt the model that it was trained for",
     )
     # Runtimes differ on whether the last layer's output has been through the final norm.
-    ids = options.get("target_layer_ids")
+    ids = options.get("target_layer_ids", layout.get("target_layer_ids"))
     if ids is None:
         ids = default_layer_ids(depth, shape.n_layers)
     require(ids and set(ids) <= set(range(depth - 1)), "its target_layer_ids must name layers before the last")

@@ -1,6 +1,5 @@
 """The ways in which a Hugging Face folder may be laid out: each is read rightly, or refused with a remedy."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -25,18 +24,17 @@ def test_missing_and_damaged_shards():
         hub.load("model")
 
 
-@pytest.mark.parametrize(("first", "second"), [("20KB", "1GB"), ("1GB", "20KB")])
-def test_a_save_over_one_that_was_sharded_otherwise(first, second, capsys):
-    model = saved()
-    model.save_pretrained("old", max_shard_size=first)
-    model.model.norm.weight.data.neg_()
-    for file in Path("model").glob("model*"):
-        file.unlink()
-    model.save_pretrained("model", max_shard_size=second)
-    for stale in Path("old").glob("model*"):  # which of these a save leaves behind depends on its version
-        os.utime(shutil.copy(stale, "model"), (1e9, 1e9))
-    assert_logits_equal(model)
-    assert "holds two saves" in capsys.readouterr().err
+def test_two_saves_are_refused_until_one_is_moved_away():
+    sharded, whole = saved(), saved()
+    sharded.save_pretrained("model", max_shard_size="20KB")
+    whole.save_pretrained("whole")
+    shutil.copy("whole/model.safetensors", "model")
+    with pytest.raises(UserError, match="two saves; move model.safetensors away.*index.json"):
+        hub.load("model")
+    for moved, left in [("model.safetensors", sharded), ("model.safetensors.index.json", whole)]:
+        Path("model", moved).rename(moved)
+        assert_logits_equal(left)
+        Path(moved).rename(Path("model", moved))
 
 
 def test_a_whole_save_over_a_sharded_one():
@@ -58,6 +56,7 @@ def test_a_tied_table_under_the_heads_name():
     ("files", "name", "cause"),
     [
         (["adapter_config.json", "adapter_model.safetensors"], "other", "PEFT adapter.*merge_and_unload"),
+        (["config.json", "tokenizer.json", "model.safetensors", "adapter_config.json"], "other", "beside.*merge_and"),
         (["config.json", "tokenizer.json", "pytorch_model.bin"], "other", "pytorch_model.bin.*save_pretrained"),
         (["config.json", "tokenizer.model", "model.safetensors"], "other", "lacks tokenizer.json.*AutoTokenizer"),
         (["q4.gguf"], "other", "GGUF.*safetensors"),

@@ -119,7 +119,7 @@ def test_a_fine_tune_with_an_added_token_and_its_base_as_the_drafter(engine):
         ({"model_type": "gpt2"}, "architecture 'gpt2'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"mlp_bias": True}, "mlp_bias"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"rope_parameters": {"rope_theta": "high"}}, "malformed"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "never run"),
@@ -134,6 +134,17 @@ def test_what_is_not_supported_is_refused(changes, cause):
     edit("config.json", **changes)
     with pytest.raises(UserError, match=cause):
         hub.load("model")
+
+
+def test_a_model_that_fits_only_in_int8_is_loaded_for_that(monkeypatch):
+    weights = saved().num_parameters()
+    monkeypatch.setattr(hub, "memory_bytes", lambda: 1.5 * weights)
+    with pytest.raises(UserError, match="GB of memory.*--quantize int8"):
+        Generator.load("model")
+    assert hub.load("model", resident=False)[0].read
+    monkeypatch.setattr(hub, "memory_bytes", lambda: weights)
+    with pytest.raises(UserError, match="use a smaller model$"):
+        Generator.load("model", quantize="int8")
 
 
 @pytest.mark.slow
