@@ -5,6 +5,7 @@ with `weights_only=True`, so loading one never runs code from it.
 """
 
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -123,14 +124,20 @@ def tokenizer_in(contents: Checkpoint, source: object) -> Tokenizer:
     return tokenizer
 
 
-def unpack(contents: Checkpoint, source: object, **changes: Any) -> tuple[DeepSeekFlashMini, Tokenizer]:
+def warn_of_change(cfg: ModelConfig, change: str) -> None:
+    """Trying weights under an edited model.py, or training them on under it, is a fair experiment."""
+    note(f"warning: {change}; use the model.py that trained them")
+
+
+def unpack(
+    contents: Checkpoint, source: object, on_change: Callable[[ModelConfig, str], None] = warn_of_change, **changes: Any
+) -> tuple[DeepSeekFlashMini, Tokenizer]:
+    """`on_change` is called if model.py no longer computes what it did when these weights were saved."""
     cfg = ModelConfig.from_dict(contents["config"] | changes)
     tokenizer = tokenizer_in(contents, source)
     require(tokenizer.vocab_size <= cfg.vocab_size, f"the tokenizer in {source} has more tokens than its model")
     model = build_model(cfg, contents["model"], source)
     if "behaviour" in contents and not changes and behaviour.has_changed(model, contents["behaviour"]):
-        note(
-            f"warning: model.py computes something else from the weights of {printable(str(source))} than it did when "
-            "they were saved; use the model.py that trained them"
-        )
+        name = printable(str(source))
+        on_change(cfg, f"model.py computes something else from the weights of {name} than it did when they were saved")
     return model, tokenizer

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from config import UserError, require
+from config import ModelConfig, UserError, require
 from dataio import checkpoint
 from dataio.bpe import Tokenizer
 from dataio.hub_files import is_hugging_face
@@ -10,12 +10,20 @@ from dataio.tokenizer import load_tokenizer
 from workshop.models import drafter_file, hub
 from workshop.models.blocks import BlockNetwork
 from workshop.models.llama import LanguageModel
+from workshop.models.stock import changed_arithmetic
 
 TRAINED = "checkpoints/best.pt"
 
 
 def default_model() -> str:
     return TRAINED if Path(TRAINED).is_file() else "bundled"
+
+
+def refuse_unless_edited(cfg: ModelConfig, change: str) -> None:
+    """An edit to model.py may be an experiment on these weights. Without one, they need an edit that is now gone."""
+    is_edited = changed_arithmetic(cfg, with_mtp=cfg.n_mtp > 0)
+    require(is_edited, f"{change}; restore the edited model.py that trained them, or give another --ckpt")
+    checkpoint.warn_of_change(cfg, change)
 
 
 def open_model(
@@ -30,7 +38,7 @@ def open_model(
         model, tokenizer, contents = hub.load(str(name), resident)
     else:
         contents = checkpoint.read(name)
-        model, tokenizer = checkpoint.unpack(contents, name)
+        model, tokenizer = checkpoint.unpack(contents, name, on_change=refuse_unless_edited)
     require(tokenizer.vocab_size <= model.cfg.vocab_size, f"the tokenizer of {name} has more tokens than its model")
     if tokenizer_path is not None:
         named = load_tokenizer(tokenizer_path)

@@ -208,23 +208,22 @@ WARNING = "warning: model.py computes something else from the weights of"
 
 
 @pytest.mark.parametrize("edit", QUIET_EDITS)
-def test_a_checkpoint_of_an_edited_model_warns_under_other_code(edit, capsys):
+def test_a_checkpoint_of_an_edited_model_is_refused_once_the_edit_is_gone(edit, capsys):
     with pytest.MonkeyPatch.context() as patch:
         edit_in_place(patch, *QUIET_EDITS[edit])
         checkpoint.write(checkpoint.pack(long_model(SHAPES["groups"]), byte_tokenizer(), "a", "b"), Path("edited.pt"))
         generate.load_model("edited.pt", "cpu")
         assert not capsys.readouterr().err
-    generate.load_model("edited.pt", "cpu")
-    assert capsys.readouterr().err.count(WARNING) == 1
+    with pytest.raises(UserError, match="restore the edited model.py"):
+        generate.load_model("edited.pt", "cpu")
 
 
-def test_exporting_and_fine_tuning_warn_too(capsys):
-    pytest.importorskip("safetensors")
+def test_it_is_not_exported_either_but_may_be_trained_on(capsys):
     with pytest.MonkeyPatch.context() as patch:
         edit_in_place(patch, *QUIET_EDITS["activation"])
         checkpoint.write(checkpoint.pack(long_model(), byte_tokenizer(), "a", "b"), Path("edited.pt"))
-    export.main(["--ckpt", "edited.pt"])
-    assert WARNING in capsys.readouterr().err
+    with pytest.raises(UserError, match="restore the edited model.py"):
+        export.main(["--ckpt", "edited.pt"])
     Path("text.txt").write_text("Some words. " * 99)
     train.main("--init edited.pt --data text.txt --steps 1 --max-seq-len 16 --n-mtp 2 --device cpu".split())
     assert WARNING in capsys.readouterr().err
