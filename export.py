@@ -4,6 +4,8 @@ python export.py --format hf      # a folder for transformers, which --ckpt also
 python export.py --format gguf    # a file for llama.cpp
 python export.py --format hf --draft checkpoints/dflash-published   # a folder like those of DFlash's authors
 python export.py --format merged --draft checkpoints/lora-inject    # a drafter that needs no merging on load
+
+An existing --out is never replaced. A model is refused if model.py is edited, as other runtimes would not follow it.
 """
 
 from support.cli import run_script

@@ -18,15 +18,22 @@ Messages = list[dict[str, Any]]  # each with a "role" and a "content"
 # A message that spells that token gets a zero-width space inside it, which the tokenizer takes out again
 # once it has found the real ones. So a message cannot forge a turn, here or in another runtime.
 ESCAPED_END = "<|\u200bendoftext|>"
+# llama.cpp tries a template out with an empty `eos_token`, and never ends replacing an empty string.
+ESCAPING = "replace(eos_token or '<|endoftext|>', '" + ESCAPED_END + "')"
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.role not in ['system', 'user', 'assistant'] or message.content is not string %}"
     "{{ raise_exception('a message needs text as its content, and the role system, user or assistant') }}{% endif %}"
-    "{{ message.role + '\\n' + message.content | replace(eos_token, '" + ESCAPED_END + "') + eos_token }}"
+    "{{ message.role + '\\n' + message.content | " + ESCAPING + " + eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'assistant\\n' }}{% endif %}"
 )
 END_OF_MESSAGE = "\U0010fffd"  # a private-use character, to find where a template puts the end of a message
 OUR_OPTIONS = {"add_generation_prompt", "continue_final_message"}  # which every template has
+
+
+def portable(source: str) -> str:
+    """For an export. Older checkpoints store our template in a form that gives the same text, but hangs llama.cpp."""
+    return source.replace(f"replace(eos_token, '{ESCAPED_END}')", ESCAPING)
 
 
 def refuse(message: str) -> NoReturn:
@@ -79,12 +86,16 @@ def render(source: str, messages: Messages, special_tokens: dict[str, str], **op
 def render_unfinished(
     source: str, messages: Messages, special_tokens: dict[str, str], options: dict[str, object]
 ) -> str:
-    """The text ends inside the last message, for the model to go on with it."""
+    """The text ends inside the last message, for the model to go on with it.
+
+    As in transformers, a space after the mark shows whether the template trims messages. If so, this one is trimmed.
+    """
     *earlier, last = messages
     is_answer = last.get("role") == "assistant" and isinstance(last.get("content"), str)
     require(is_answer, "continue_final_message needs the last message to be the assistant's")
     require(not options.get("add_generation_prompt"), "give continue_final_message or add_generation_prompt, not both")
-    marked = [*earlier, last | {"content": last["content"] + END_OF_MESSAGE}]
+    marked = [*earlier, last | {"content": last["content"] + END_OF_MESSAGE + " "}]
     text = render(source, marked, special_tokens, **options | {"add_generation_prompt": False})
     require(END_OF_MESSAGE in text, "the model's chat template drops the last message, so it cannot be continued")
-    return text.rpartition(END_OF_MESSAGE)[0]
+    before, _, after = text.rpartition(END_OF_MESSAGE)
+    return before if after.startswith(" ") else before.rstrip()

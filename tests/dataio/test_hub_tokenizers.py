@@ -109,6 +109,17 @@ def test_template_features(template):
     assert load_tokenizer("model").encode_chat(messages) == expected
 
 
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim", "m.content.rstrip('\\n')"])
+def test_a_prefill_is_trimmed_if_the_template_trims(content):
+    saved()
+    Path("model/chat_template.jinja").write_text("{% for m in messages %}bot: {{ " + content + " }}<end>{% endfor %}")
+    ours, theirs = load_tokenizer("model"), transformers.AutoTokenizer.from_pretrained("model")
+    for prefill in ("It is ", " It is\n", "It is", " ", ""):
+        messages = [{"role": "user", "content": "Hi "}, {"role": "assistant", "content": prefill}]
+        expected = theirs.apply_chat_template(messages, continue_final_message=True)["input_ids"]
+        assert ours.encode_chat(messages, continue_final_message=True) == expected
+
+
 @pytest.mark.parametrize("how", [{}, {"draft": "other", "draft_length": 4}])
 @pytest.mark.parametrize(("stop", "text"), [("<|im_start|>", "a"), ("<|im_start|>c", "a<|im_start|>b"), ("c", "ab")])
 def test_a_stop_string_that_spells_a_special_token(stop, text, how):

@@ -13,7 +13,7 @@ from support.console import note
 from support.settings import printable
 from workshop.exporting.drafters import merge, publish
 from workshop.exporting.hugging_face import write_hf
-from workshop.exporting.llama_cpp import write_gguf
+from workshop.exporting.llama_cpp import quantize_command, write_gguf
 from workshop.models.loading import default_model, open_model
 from workshop.models.stock import changed_arithmetic, changed_weights
 
@@ -44,3 +44,5 @@ def run_command(doc: str | None, argv: list[str] | None) -> None:
     else:
         export(cfg.ckpt or default_model(), cfg.format, out)
     note(f"wrote {cfg.draft or cfg.ckpt or default_model()} to {out}")
+    if cfg.format == "gguf":
+        note(f"to make a smaller copy, run: {quantize_command(out)}")

@@ -1,6 +1,10 @@
-"""A model as a GGUF file for llama.cpp."""
+"""A model as a GGUF file for llama.cpp: float32, without the MTP modules, and with the chat template.
+
+llama-server uses the template unasked, and llama-completion needs --jinja.
+"""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +12,12 @@ from torch import Tensor
 
 from config import ModelConfig, require
 from dataio.bpe import END_OF_TEXT, Tokenizer
-from dataio.chat_template import ESCAPED_END
-from support.console import need
+from dataio.chat_template import ESCAPED_END, portable
+from support.console import need, quoted
 from workshop.models.deepseek_hf import hf_name
+
+BLOCK = 32  # weights of a row that share a scale in Q8_0
+need_gguf = partial(need, "gguf", "gguf", "--format gguf")
 
 
 def gguf_tensors(weights: dict[str, Tensor], cfg: ModelConfig, gguf: Any) -> dict[str, Tensor]:
@@ -27,10 +34,39 @@ def gguf_tensors(weights: dict[str, Tensor], cfg: ModelConfig, gguf: Any) -> dic
     return {rename(name, try_suffixes=(".weight", ".bias")): weight for name, weight in tensors.items()}
 
 
+def splits_as_gpt2(description: dict[str, Any]) -> bool:
+    """Whether llama.cpp's "gpt-2" tokenizer gives the tokens of this tokenizer.json."""
+    splitting = description["pre_tokenizer"] or {}
+    unescaping = {"type": "Replace", "pattern": {"String": ESCAPED_END}, "content": END_OF_TEXT}  # from `write_hf`
+    return (
+        bool(splitting.get("use_regex"))
+        and not splitting.get("add_prefix_space")
+        and not description["model"].get("ignore_merges")
+        and description["normalizer"] in (None, unescaping)
+    )
+
+
+def token_type(tokenizer: Tokenizer, token: int) -> str:
+    if token not in tokenizer.added:
+        return "NORMAL"
+    return "CONTROL" if tokenizer.added[token].special else "USER_DEFINED"
+
+
+def quantize_command(file: Path) -> str:
+    """llama-quantize stops at a matrix whose rows are not whole blocks, so the command keeps those in float16."""
+    matrices = [each for each in need_gguf().GGUFReader(file).tensors if len(each.shape) > 1]
+    uneven = {each.name.split(".")[-2] for each in matrices if each.shape[0] % BLOCK}
+    kind, flags = "Q8_0", [f"--tensor-type {name}.weight=f16" for name in sorted(uneven)]
+    if "token_embd" in uneven:  # the model's width, which nearly every matrix has
+        kind, flags = "F16", []
+    smaller = file.with_name(f"{file.stem}-{kind.lower()}.gguf")
+    return " ".join(["llama-quantize", *flags, quoted(str(file)), quoted(str(smaller)), kind])
+
+
 def write_gguf(
     weights: dict[str, Tensor], cfg: ModelConfig, tokenizer: Tokenizer, about: dict[str, str], out: Path
 ) -> None:
-    gguf = need("gguf", "gguf", "--format gguf")
+    gguf = need_gguf()
     require(cfg.q_rank, "llama.cpp needs a compressed query, and this model has --q-rank 0; use --format hf")
     require(
         cfg.norm_eps == 1e-6, "llama.cpp has one epsilon for all norms, so it needs --norm-eps 1e-6; use --format hf"
@@ -42,9 +78,7 @@ def write_gguf(
     )
     grouped = cfg.n_active_groups < cfg.n_groups  # otherwise groups change nothing, and llama.cpp rejects them
     description = json.loads(tokenizer.to_json())
-    unescaping = {"type": "Replace", "pattern": {"String": ESCAPED_END}, "content": END_OF_TEXT}  # from `write_hf`
-    splits_as_gpt2 = description["pre_tokenizer"].get("use_regex") and description["normalizer"] in (None, unescaping)
-    require(splits_as_gpt2, "--format gguf needs a tokenizer that train.py made; use --format hf")
+    require(splits_as_gpt2(description), "--format gguf needs a tokenizer that train.py made; use --format hf")
     tokens = [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in range(cfg.vocab_size)]
     merges = [" ".join(pair) for pair in description["model"]["merges"]]
     settings = {
@@ -79,18 +113,17 @@ def write_gguf(
         "tokenizer_model": "gpt2",
         "tokenizer_pre": "gpt-2",
         "token_list": tokens,
-        "token_types": [
-            gguf.TokenType.CONTROL if i in tokenizer.added else gguf.TokenType.NORMAL for i in range(len(tokens))
-        ],
+        "token_types": [gguf.TokenType[token_type(tokenizer, i)] for i in range(len(tokens))],
         "token_merges": merges or [f"{END_OF_TEXT} {END_OF_TEXT}"],  # llama.cpp needs one, and this never applies
         "bos_token_id": tokenizer.bos_id,
         "eos_token_id": tokenizer.eos_id,
-        "add_bos_token": True,
-        **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
+        "add_bos_token": bool(tokenizer.encode("", bos=True)),
+        "chat_template": tokenizer.chat_template and portable(tokenizer.chat_template),
     }
     writer = gguf.GGUFWriter(out, "deepseek2")
     for name, value in settings.items():
-        getattr(writer, f"add_{name}")(value)
+        if value is not None:
+            getattr(writer, f"add_{name}")(value)
     # Always float32: given 16-bit weights llama.cpp rounds activations too. llama-quantize can narrow it.
     for name, tensor in gguf_tensors(weights, cfg, gguf).items():
         writer.add_tensor(name, tensor.float().contiguous().numpy())
