@@ -2,7 +2,7 @@
 
 Tokens come from tokenizer.json. For Llama 2 and TinyLlama, transformers 5 departs from that file by a space after a
 special token, and we do not. A special token that a plain prompt spells counts as that token, as in transformers. In a
-chat message it stays text.
+chat message it stays text. A model may have more rows than tokens; those only pad it, and are never sampled.
 """
 
 import json

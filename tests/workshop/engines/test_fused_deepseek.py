@@ -280,7 +280,7 @@ def test_a_small_job_never_waits_for_kernels_and_uses_them_once_they_are_cached_
         return result
 
     for small in (run("--max-new-tokens 1000000"), run("--num-samples 1 --max-new-tokens 9", name="evaluate.py")):
-        assert "using the torch engine; add --engine fused once" in small.stderr and "compiling" not in small.stderr
+        assert "not compiled yet; add --engine fused once" in small.stderr and "compiling" not in small.stderr
     brief = run()
     long_job, later = run("--num-samples 100"), run("--num-samples 3", threads=os.cpu_count())
     assert "compiling" in long_job.stderr and "fused engine on cpu" in long_job.stderr
