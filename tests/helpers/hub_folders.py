@@ -41,6 +41,7 @@ VARIANTS = {
     "smollm3": ("SmolLM3", torch.bfloat16, {"num_key_value_heads": 2, "no_rope_layers": [0, 1], "pad_token_id": 0}),
 }
 TEMPLATE = "{% for m in messages %}\n{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
+TEMPLATE += "{% if add_generation_prompt %}bot:{% endif %}"
 
 
 def saved(variant="smollm2", **changes):

@@ -26,7 +26,7 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 HELD = """
 import time
 from pathlib import Path
-from decoding.drafters import NgramDrafter
+from workshop.drafters.ngram import NgramDrafter
 
 class Held(NgramDrafter):
     def propose(self, history, rng):

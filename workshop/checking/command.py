@@ -12,9 +12,9 @@ from config import CheckConfig, LoadConfig, SampleConfig, SpecConfig, UserError,
 from decoding.costs import step_size
 from support.console import note
 from support.settings import is_out_of_memory
-from workshop.checking.proofs import check_drafter, check_rule
 from workshop.checking.invariants import Invariants
 from workshop.checking.picture import draw, require_drawable
+from workshop.checking.proofs import check_drafter, check_rule
 from workshop.checking.verdict import FAIL, INCONCLUSIVE, MORE_TIME, PASS, Budget, Verdict, described
 from workshop.checking.whole import Whole
 from workshop.engines.launcher import Job

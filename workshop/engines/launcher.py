@@ -142,8 +142,10 @@ class Launcher:
             with jit.compiling(allowed=self.may_compile):
                 yield agreement
         except (NotCompiled, ModelEdited) as cause:
-            require(not self.insisting, f"{cause}, so {self.insisting} would run another model; leave it out")
-            note(f"using the torch engine{' for the drafter' if self.target_engine else ''}, as {cause}")
+            is_drafter = self.target_engine is not None
+            refusal = f"{cause}, so {self.insisting} would run another model; leave it out"
+            require(is_drafter or not self.insisting, refusal)
+            note(f"using the torch engine{' for the drafter' if is_drafter else ''}, as {cause}")
 
 
 @cache

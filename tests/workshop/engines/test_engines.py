@@ -106,12 +106,12 @@ def test_nothing_compiles_once_a_request_has_begun(graphs, device):
     complete(compiled, [1, 2, 3], **request)
     assert graphs.frame_count == 1
     first = compiled.stream([1], spec=True)
-    assert graphs.frame_count == len(compiled.model.steps) == 4
+    assert graphs.frame_count == len(compiled.target_engine.steps) == 4
     first.finish()
     for prompt, draft in [([1], None), ([1, 2] * 9, "mtp"), ([3] * 4, "block"), ([2], "ngram")]:
         meta = complete(compiled, prompt, draft=draft, draft_length=draft and 3, **request)
         assert meta["ids"] == complete(plain, prompt, **request)["ids"] and meta["engine"] == "compiled"
-    assert graphs.frame_count == len(compiled.model.steps) == 4
+    assert graphs.frame_count == len(compiled.target_engine.steps) == 4
 
 
 @pytest.mark.parametrize("draft", ["ngram", "other"])

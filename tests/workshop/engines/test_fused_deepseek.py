@@ -42,6 +42,7 @@ from workshop.engines.fused import (
     int8,
     jit,
     kernels,
+    simd,
     threads,
 )
 from workshop.engines.fused.deepseek import FusedDeepSeek
@@ -65,7 +66,7 @@ def test_the_product_at_sizes_that_fit_no_tile(dtype):
         w = (torch.randn(rows, width) / width**0.5).to(dtype)
         for tokens in [*range(10), 29]:
             x = torch.randn(tokens, width)
-            np.testing.assert_allclose(product(x, kernels.as_weights(w), rows), x.double() @ w.double().T, atol=5e-5)
+            np.testing.assert_allclose(product(x, simd.as_weights(w), rows), x.double() @ w.double().T, atol=5e-5)
 
 
 def test_blending_at_widths_that_fit_no_tile():

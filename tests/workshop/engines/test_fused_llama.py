@@ -17,7 +17,6 @@ pytestmark = pytest.mark.slow
 from workshop.engines.fused import (
     attention,
     integer_simd,
-    kernels,
     simd,
 )
 from workshop.engines.fused import llama as fused_llama
@@ -66,7 +65,7 @@ def test_the_cache_rounds_as_torch_does_but_never_to_infinity():
     ties = (ordered[1:] + ordered[:-1]) / 2
     numbers = torch.cat([halves, ties, ties * 1.0001, torch.tensor([1e9, -1e9, 1e-9])])[:, None]
     rows = torch.zeros_like(numbers, dtype=torch.float16)
-    from_python(attention.cache_head)(kernels.as_weights(rows), 0, numbers.numpy(), 0)
+    from_python(attention.cache_head)(simd.as_weights(rows), 0, numbers.numpy(), 0)
     torch.testing.assert_close(rows, numbers.clamp(-65504, 65504).half(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -76,7 +75,7 @@ def check_float16():
     np.testing.assert_array_equal(out[0], EVERY_FLOAT16.view(np.float16))
     queries, keys = torch.randn(3, 40), torch.randn(70, 40).half()
     mixed = np.empty((3, 40), "f")
-    rows = kernels.as_weights(keys)
+    rows = simd.as_weights(keys)
     from_python(attention.attend_cached)(queries.numpy(), rows, rows, mixed, np.full(3, 70))
     np.testing.assert_allclose(mixed, (queries @ keys.float().T / 40**0.5).softmax(1) @ keys.float(), atol=1e-5)
 

@@ -10,13 +10,12 @@ import distill
 import generate
 from config import UserError
 from generate import Generator
+from workshop.drafters.user_drafter import Target
 from workshop.engines import launcher
 from workshop.models import hub
 
 from helpers.common import ENGINES, complete
-from helpers.hub_folders import LLAMA3_ROPE, TEMPLATE, VARIANTS, assert_logits_equal, edit, saved, transformers
-
-TEMPLATE += "{% if add_generation_prompt %}bot:{% endif %}"
+from helpers.hub_folders import LLAMA3_ROPE, VARIANTS, assert_logits_equal, edit, saved, transformers
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -27,7 +26,9 @@ def test_logits_equal_transformers(variant, engine):
     generator = Generator.load("model", engine=engine, device="cpu")
     assert {weight.dtype for weight in generator.checkpoint["model"].values()} == {VARIANTS[variant][1]}
     cache = generator.target_engine.new_cache(270)
-    logits = [generator.target_engine.forward_trunk(part, cache)[1] for part in tokens.split([5, 1, 3, 4, 257], dim=1)]
+    logits = [
+        Target(generator.target_engine).forward_trunk(part, cache)[1] for part in tokens.split([5, 1, 3, 4, 257], dim=1)
+    ]
     torch.testing.assert_close(torch.cat(logits, dim=1), theirs(tokens).logits, atol=1e-4, rtol=0)
 
 

@@ -281,6 +281,7 @@ class FusedDeepSeek(Fused):
     cfg: ModelConfig
 
     def __init__(self, model: DeepSeekFlashMini, int8: bool = False) -> None:
+        self.model = model
         self.cfg = model.cfg
         self.precision = torch.int8 if int8 else torch.float32
         self.weights = gather_weights(model, int8)
