@@ -76,13 +76,21 @@ class ModelConfig(Settings):
 # ---- generate.py ---------------------------------------------------------------------------------
 
 
+CHAT_TOKENS = 4096
+
+
 @dataclass(frozen=True)
 class SampleConfig(Settings):
-    """The distribution to sample from, and when to stop."""
+    """The distribution to sample from, and when to stop.
 
-    max_new_tokens: int = option(160, "most tokens to generate", min=0)
+    A Hugging Face model's generation_config.json comes before these defaults.
+    """
+
+    max_new_tokens: int = option(160, f"most tokens to generate; a chat answer's default is {CHAT_TOKENS}", min=0)
     temperature: float = option(0.8, "divides the logits; 0 is greedy", min=0)
-    top_k: int = option(50, "keep the k likeliest tokens; 0 keeps all", min=0)
+    top_k: int = option(
+        50, "keep the k likeliest; 0 keeps all, and is the default once a temperature or top-p is set", min=0
+    )
     top_p: float = option(0.95, "keep the fewest tokens that hold this much probability", above=0, max=1)
     min_p: float = option(0.0, "drop tokens below this share of the likeliest one", min=0, max=1)
     seed: int = option(0, "the same command and seed give the same text", min=0, max=2**64 - 1)
@@ -294,7 +302,10 @@ class ServeConfig(Settings):
     port: int = option(8000, "0 takes any free one", min=0, max=65535)
     parallel: int = option(16, "completions to decode at once; others wait in a queue", min=1, max=256)
     api_key: str | None = option(None, "clients must send this (default: $FLASHMINI_API_KEY, else none)", text=True)
-    cache_memory: float | None = option(None, "GB for all caches (default: a third of the machine's memory)", above=0)
+    cache_memory: float | None = option(
+        None, "GB for all caches (default: a third of the machine's memory, or half of what is free on a GPU)", above=0
+    )
+    template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
 
 
 @dataclass(frozen=True)
@@ -371,7 +382,7 @@ class EvalConfig(Settings):
     data_dir: str = option("data", "where benchmark files are looked for, and downloaded to")
     out: str = option("results", "folder for the results")
     baselines: bool = option(False, "also run each block drafter untrained, and with no injection")
-    temperature: tuple[float, ...] = option((), f"one or several (default: {SampleConfig.temperature})", nargs="+")
+    temperature: tuple[float, ...] = option((), "one or several (default: as for generate.py)", nargs="+")
     spread: bool = option(False, "take the prompts from each category in turn, and not in the file's order")
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
     draft_length: tuple[str, ...] = option((), "drafts in a round, or auto; one or several", nargs="+")

@@ -3,8 +3,8 @@
     python serve.py
     python serve.py --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int8 --port 8000
 
-Point any OpenAI client at http://127.0.0.1:8000/v1. The sampling flags are the defaults for what a request leaves out,
-except that --max-new-tokens defaults to 1024 in a chat, and to 16 otherwise.
+Point any OpenAI client at http://127.0.0.1:8000/v1. The sampling flags are the defaults for what a request leaves out.
+With no limit from either, /v1/completions writes 16 tokens, as OpenAI's does.
 """
 
 from support.cli import run_script

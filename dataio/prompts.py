@@ -3,16 +3,16 @@
 import json
 import operator
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from config import DistillConfig, EvalConfig, PromptConfig, UserError, require
+from config import DistillConfig, EvalConfig, PromptConfig, ServeConfig, UserError, require
 from dataio.bpe import Tokenizer
 from dataio.chat_template import END_OF_MESSAGE, Messages, render
 from dataio.messages import plain
 from support.console import note
 
-MAX_TOKENISED = 2_000_000  # bytes of one text or message
+MAX_TOKENISED = 2_000_000  # bytes of one text or message, as tokenising takes nearly 200 times that in memory
 RESERVED = ("self", "source", "messages", "special_tokens")  # the arguments that a template is rendered with
 
 
@@ -23,7 +23,7 @@ class ChatPrompt(list[int]):
     options: dict[str, object]
 
 
-def parse_template_options(ask: PromptConfig | EvalConfig | DistillConfig) -> dict[str, object]:
+def parse_template_options(ask: PromptConfig | EvalConfig | DistillConfig | ServeConfig) -> dict[str, object]:
     """A value is JSON if it can be, and otherwise text. Python's False is meant as false, not as a true string."""
     options = {}
     for name, equals, value in (pair.partition("=") for pair in ask.template_option):
@@ -40,15 +40,41 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def bounded(text: str) -> str:
-    """Tokenising takes nearly 200 times a text's size in memory, so only the end of a huge one is kept."""
+def utf8(text: str) -> bytes:
     try:
-        data = text.encode()
+        return text.encode()
     except UnicodeError:
         raise UserError("the prompt holds a lone surrogate, which is no character; read it as UTF-8") from None
+
+
+def bounded(text: str) -> str:
+    """Of a huge text to continue, only the end is kept."""
+    data = utf8(text)
     if len(data) > MAX_TOKENISED:
         note(f"warning: a prompt has {len(data):,} bytes; reading only its last {MAX_TOKENISED:,}")
     return data[-MAX_TOKENISED:].decode(errors="ignore")  # the cut may split a character
+
+
+def tokens_left_unread(text: str, tokenizer: Tokenizer) -> int:
+    """How many `bounded` cuts off."""
+    unread = utf8(text)[:-MAX_TOKENISED].decode(errors="ignore")
+    return sum(len(tokenizer.encode(piece)) for piece in pieces(unread))
+
+
+def pieces(text: str, size: int = 10_000) -> Iterator[str]:
+    """For counting the tokens of a long text. Each cut may add a few."""
+    return (text[start : start + size] for start in range(0, len(text), size))
+
+
+def chat_prompt(messages: Messages, tokenizer: Tokenizer, options: Mapping[str, object]) -> ChatPrompt:
+    messages = [plain(message) for message in messages]
+    for message in messages:
+        size = sum(len(utf8(value)) for value in message.values() if isinstance(value, str))
+        require(size <= MAX_TOKENISED, f"a message has over {MAX_TOKENISED:,} bytes; shorten it")
+    prompt = ChatPrompt(tokenizer.encode_chat(messages, **options))
+    prompt.messages = messages
+    prompt.options = dict(options)
+    return prompt
 
 
 def token_ids(prompt: Any) -> list[int]:
@@ -66,10 +92,7 @@ def tokenise_prompt(
 ) -> list[int]:
     """From text, chat messages or token ids."""
     if isinstance(prompt, list | tuple) and prompt and all(isinstance(message, dict) for message in prompt):
-        messages = [{k: bounded(v) if isinstance(v, str) else v for k, v in plain(each).items()} for each in prompt]
-        chat = ChatPrompt(tokenizer.encode_chat(messages, **template_options or {}))
-        chat.messages, chat.options = messages, dict(template_options or {})
-        ids: list[int] = chat
+        ids: list[int] = chat_prompt(prompt, tokenizer, template_options or {})
     elif isinstance(prompt, ChatPrompt) and not template_options:
         ids = prompt
     else:

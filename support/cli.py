@@ -39,7 +39,8 @@ class Flags:
         )
         added: set[str] = set()
         for settings in groups:
-            group = parser.add_argument_group((settings.__doc__ or "").splitlines()[0].rstrip("."))
+            title, _, remark = (settings.__doc__ or "").partition("\n")
+            group = parser.add_argument_group(title.rstrip("."), remark.strip() or None)
             for spec in fields(settings):
                 if spec.name not in added:  # an earlier group may give a flag a wider meaning
                     added.add(spec.name)

@@ -52,7 +52,9 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     cfg = flags.build(CheckConfig)
     load = flags.build(LoadConfig)
     spec = flags.build(SpecConfig)
-    sampling = replace(flags.build(SampleConfig), max_new_tokens=cfg.max_new_tokens)
+    given = flags.given(SampleConfig)
+    given["max_new_tokens"] = cfg.max_new_tokens
+    sampling = SampleConfig(**given)
     require(not sampling.stop, "--stop only cuts the text, after all that is checked here; leave it out")
     require(sampling.temperature or not cfg.picture, "--picture shows samples, so it needs a --temperature above 0")
     require_rule(spec.verify, generator_class.lesson().rules)
@@ -62,6 +64,8 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     job = Job(requests=1, tokens=500)  # so that only a large model waits for the fused kernels to compile
     generator = generator_class.load(job=job, **asdict(replace(load, ckpt=name)))
     generator.rule(spec.verify)  # a file that holds no rule is a mistake in the command, and not a failed check
+    sampling = generator.sampling(given)
+    require(sampling.temperature or not cfg.picture, "this model is greedy by default; give --picture a --temperature")
     whole = Whole(generator, cfg, sampling, spec)
     is_large = step_size(generator.target_model.cfg)[1] > LARGE
     budget = Budget(cfg.seconds or (SECONDS_IF_LARGE if is_large else SECONDS))

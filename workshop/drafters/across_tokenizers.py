@@ -9,7 +9,6 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from config import UserError
 from dataio.bpe import Tokenizer
@@ -22,6 +21,7 @@ from decoding.probabilities import top_k
 from workshop.drafters.guessing import GuessingDrafter
 from workshop.drafters.lookup import Guess
 from workshop.drafters.retokenise import Transcript, placed_tokens, whole_characters
+from workshop.models.growing_cache import GrowingCache, rows_for
 
 Choices = dict[int, float]  # the likeliest next tokens and their probabilities, the best first
 
@@ -34,7 +34,8 @@ class Reader:
     def __init__(self, model: Engine, vocab_size: int) -> None:
         self.engine = model
         self.top = TopK(min(self.CHOICES, vocab_size), vocab_size)
-        self.cache = self.engine.new_cache(1)
+        self.engine.prepare(rows_for(0, model.cfg.max_seq_len), speculative=True)
+        self.cache = GrowingCache(self.engine.new_cache, capacity=1)
         self.cached = 0  # rises only once the rows are written
         self.tokens: list[int] = []
         self.known: dict[int, Choices] = {}  # after so many of the tokens
@@ -51,10 +52,10 @@ class Reader:
     def choices(self, count: int) -> Choices:
         """After the first `count` tokens. The same pass gives those of the position before, which healing needs."""
         if count not in self.known:
-            self.make_room(count)
             n_logits = 1 if count == 1 or count - 1 in self.known else 2
             self.cache.length = self.cached = min(self.cached, count - n_logits)
-            rows = self.engine.step(self.tokens[self.cached : count], self.cache, n_logits, top=self.top).logits
+            unread = self.tokens[self.cached : count]
+            rows = self.engine.step(unread, self.cache.with_room(len(unread)), n_logits, top=self.top).logits
             self.cached = count
             for position, row in enumerate(rows, start=count - n_logits + 1):
                 if not isinstance(row, Candidates):
@@ -64,15 +65,10 @@ class Reader:
                 self.known[position] = dict(zip(row.tokens.tolist(), (weights / weights.sum()).tolist(), strict=True))
         return self.known[count]
 
-    @torch.inference_mode()
-    def make_room(self, count: int) -> None:
-        """How many tokens a text will take is not known beforehand, so the cache grows by doubling."""
-        if count > self.cache.rows.shape[-2]:
-            capacity = min(self.engine.cfg.max_seq_len, max(512, 2 ** count.bit_length()))
-            self.engine.prepare(capacity, speculative=True)
-            cache = self.engine.new_cache(capacity)
-            cache.rows[..., : self.cached, :] = self.cache.rows[..., : self.cached, :]
-            self.cache = cache
+    def keep_within(self, rows: int) -> None:
+        self.cached = min(self.cached, rows)
+        self.cache.capacity = rows
+        self.cache.shrink(rows)
 
 
 class Continuation(NamedTuple):
@@ -96,7 +92,20 @@ class TextDrafter(GuessingDrafter):
     RIVALS = 6  # continuations that are checked against the target's last token
     BEFORE = 4  # of the target's tokens are encoded along with a continuation
 
-    def __init__(self, model: Engine, tokenizer: Tokenizer, target_tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        model: Engine,
+        tokenizer: Tokenizer,
+        target_tokenizer: Tokenizer,
+        capacity: int,
+        rows_per_token: int | None,
+    ) -> None:
+        """Nobody knows beforehand how many of its tokens a text will take.
+
+        So that its memory can be counted, `rows_per_token` bounds them. Past that bound, it makes no guesses.
+        """
+        self.capacity = capacity
+        self.rows_per_token = rows_per_token
         self.tokenizer, self.target_tokenizer = tokenizer, target_tokenizer
         self.reader = Reader(model, tokenizer.vocab_size)
         self.cost = self.reader.engine.cost(1)
@@ -114,6 +123,14 @@ class TextDrafter(GuessingDrafter):
 
     def resume(self, earlier: "TextDrafter", carry: Carry) -> None:
         self.reader = earlier.reader  # which finds out for itself how much of the new prompt it has read
+        self.reader.keep_within(self.context)
+
+    @property
+    def context(self) -> int:
+        context = self.reader.engine.cfg.max_seq_len
+        if self.rows_per_token:
+            return min(context, self.rows_per_token * rows_for(self.verified, self.capacity))
+        return context
 
     def follow(self, history: History) -> None:
         """Bring the transcript and the reader up to the end of `history`."""
@@ -132,8 +149,9 @@ class TextDrafter(GuessingDrafter):
 
     def guess(self, history: History) -> Guess | None:
         self.follow(history)
-        count, context = len(self.transcript.tokens), self.reader.engine.cfg.max_seq_len
-        if self.marks[-1].waiting or not 0 < count <= context - self.LONGEST_TOKEN:
+        self.reader.keep_within(self.context)
+        count = len(self.transcript.tokens)
+        if self.marks[-1].waiting or not 0 < count <= self.context - self.LONGEST_TOKEN:
             return None
         before = b"".join(map(self.target_tokenizer.spelling, history.tokens[-self.BEFORE :]))
         if not (best := self.best_continuation(before)):

@@ -1,6 +1,7 @@
 """Drafting a whole block in one pass of a network from workshop/models/."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from decoding.interfaces import Carry, Distribution, Drafter
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
 from workshop.models.blocks import BlockKernels, BlockNetwork
+from workshop.models.growing_cache import GrowingCache
 
 
 class BlockDrafter(Drafter):
@@ -24,7 +26,7 @@ class BlockDrafter(Drafter):
         self.longest = network.cfg.block_size - 1
         self.round_cost, self.cost = block_costs(network, target)
         self.unread: list[States] = []  # the target's states, which wait until a block needs them
-        self.cache = network.new_cache(capacity)
+        self.cache = GrowingCache(network.new_cache, capacity + network.cfg.block_size)
 
     def observe(self, hidden: States) -> None:
         """Only verified tokens ever reach the cache, so there is nothing to take back."""
@@ -32,10 +34,11 @@ class BlockDrafter(Drafter):
             self.unread.append(hidden)
 
     def resume(self, earlier: "BlockDrafter", carry: Carry) -> None:
-        self.cache = carry(earlier.cache, self.cache, 1)  # `propose` needs at least one state to read
+        self.cache = cast(GrowingCache, carry(earlier.cache, self.cache, 1))  # `propose` needs a state to read
         self.unread = [states[:, self.cache.length :] for states in self.unread]
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
+        self.cache.with_room(sum(states.shape[1] for states in self.unread) + self.network.cfg.block_size)
         kernels = self.network.kernels
         for logits in self.on_kernels(kernels, history) if kernels else self.in_torch(history):
             q = probabilities(logits, history)
@@ -45,13 +48,13 @@ class BlockDrafter(Drafter):
         if self.unread:
             states = np.concatenate(self.unread, axis=1)
             self.unread = []
-            kernels.remember(states, self.cache)
-        return kernels.logits(history.tokens[-1], self.cache, history.top)
+            kernels.remember(states, self.cache.inner)
+        return kernels.logits(history.tokens[-1], self.cache.inner, history.top)
 
     @torch.inference_mode()
     def in_torch(self, history: History) -> Iterator[Logits]:
         network = self.network
-        cache = self.cache
+        cache = self.cache.inner
         if self.unread:
             states = torch.cat([torch.as_tensor(part) for part in self.unread], dim=1)
             self.unread = []

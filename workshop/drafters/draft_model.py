@@ -1,6 +1,7 @@
 """A smaller model with the target's tokenizer as a drafter."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
 from workshop.drafters.guessing import GuessingDrafter, GuessPace
 from workshop.drafters.lookup import Guess
+from workshop.models.growing_cache import GrowingCache, rows_for
 
 
 class ModelDrafter(GuessingDrafter):
@@ -23,8 +25,8 @@ class ModelDrafter(GuessingDrafter):
     def __init__(self, model: Engine, capacity: int) -> None:
         self.engine = model
         self.context = min(capacity, model.cfg.max_seq_len)
-        self.engine.prepare(self.context, speculative=True)
-        self.cache = self.engine.new_cache(self.context)
+        self.engine.prepare(rows_for(0, self.context), speculative=True)
+        self.cache = GrowingCache(self.engine.new_cache, self.context)
         self.cost = self.engine.cost(1)
         self.verified = 0  # tokens that the target has read and kept
         self.min_confidence = 0.0
@@ -43,7 +45,7 @@ class ModelDrafter(GuessingDrafter):
         self.cache.length = min(self.cache.length, self.verified)
 
     def resume(self, earlier: "ModelDrafter", carry: Carry) -> None:
-        self.cache = carry(earlier.cache, self.cache, 0)
+        self.cache = cast(GrowingCache, carry(earlier.cache, self.cache, 0))
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         """Stopping early is exact, as it depends only on drafts that are all handed over to be verified."""
@@ -71,7 +73,7 @@ class ModelDrafter(GuessingDrafter):
             top = TopK(self.RIVALS, top.vocab_size)
         # The target may have added tokens, which this model reads as token 0 and ranks last.
         tokens = [token if token < known else 0 for token in history.tokens[self.cache.length :]]
-        (logits,) = self.engine.step(tokens, self.cache, 1, top=top).logits
+        (logits,) = self.engine.step(tokens, self.cache.with_room(len(tokens)), 1, top=top).logits
         if known < history.vocab_size and not isinstance(logits, Candidates):
             logits = np.pad(logits, (0, history.vocab_size - known), "minimum")
         q = probabilities(logits, history)

@@ -16,15 +16,15 @@ from workshop.engines.launcher import Job
 from workshop.evaluation.line_up import DRAFT_LENGTH, subject_for
 from workshop.evaluation.prompt_sets import Question, load_questions, spread
 from workshop.evaluation.race import run_benchmark
-from workshop.evaluation.results import (
-    block_size,
-    open_journal,
-    write_results,
-)
+from workshop.evaluation.results import block_size, open_journal, write_results
+from workshop.evaluation.scoring import NEXT_TASK
 from workshop.models.drafter_file import split_name
 from workshop.models.loading import default_model, is_block_drafter
+from workshop.runtime.defaults import sampling_for
 from workshop.runtime.generator import BaseGenerator
 from workshop.runtime.user_code import require_rule
+
+WORKED_ANSWER = 512  # tokens; a model that is not chatting seldom stops by itself, and so gets less than a chat
 
 
 def changed_at(name: str) -> list[int]:
@@ -53,6 +53,20 @@ def choose_questions(name: str, cfg: EvalConfig) -> list[Question]:
         remedy = f"use {'' if cfg.spread else '--spread, and '}{categories} prompts or more"
         note(f"the {len(chosen)} prompt(s) of {name} cover {covered} of its {categories} categories; {remedy}")
     return chosen
+
+
+def over_the_usual(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags, checked, over the defaults of `SampleConfig`. They name a journal, and are an old one's settings."""
+    checked = sampling_for(given, {}, is_chat=True)
+    return asdict(SampleConfig()) | {name: getattr(checked, name) for name in given}
+
+
+def settings_of(
+    generator: BaseGenerator, given: dict[str, Any], chat: bool, benchmarks: Collection[str]
+) -> dict[str, Any]:
+    if not chat and NEXT_TASK.keys() & set(benchmarks):
+        given = {"max_new_tokens": WORKED_ANSWER} | given
+    return asdict(generator.sampling(given, chat))
 
 
 def identity_of(
@@ -88,30 +102,34 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     cfg = flags.build(EvalConfig)
     for rule in cfg.rules:
         require_rule(rule, generator_class.lesson().rules)
-    temperatures = list(dict.fromkeys(cfg.temperature or [SampleConfig.temperature]))
-    common = SampleConfig(**{name: value for name, value in flags.given(SampleConfig).items() if name != "temperature"})
-    samplings = [asdict(replace(common, temperature=temperature)) for temperature in temperatures]
+    common = {name: value for name, value in flags.given(SampleConfig).items() if name != "temperature"}
+    sweep = [common | {"temperature": temperature} for temperature in dict.fromkeys(cfg.temperature)] or [common]
+    usual = [over_the_usual(given) for given in sweep]
     load = {name: value for name, value in flags.given(LoadConfig).items() if name != "ckpt"}
     benchmarks = {name: choose_questions(name, cfg) for name in cfg.benchmarks or ["stories"]}
     models = list(dict.fromkeys(cfg.ckpt or [default_model()]))
-    counts = {"temperature": len(temperatures), "block_size": len(cfg.draft_lengths), "verify": len(cfg.rules)}
+    counts = {"temperature": len(sweep), "block_size": len(cfg.draft_lengths), "verify": len(cfg.rules)}
     swept = tuple(setting for setting, count in counts.items() if count > 1)
 
     turns = sum(len(question.turns) for questions in benchmarks.values() for question in questions)
     trials = max(1, len(cfg.draft)) * max(1, len(cfg.draft_lengths)) * len(cfg.rules)
-    job = Job(requests=turns * len(samplings) * (1 + trials), tokens=common.max_new_tokens)
+    tokens = common.get("max_new_tokens", SampleConfig.max_new_tokens)
+    job = Job(requests=turns * len(sweep) * (1 + trials), tokens=tokens)
     subjects = []
     finished = False
-    identity = identity_of(cfg, models, load, samplings, benchmarks, generator_class.lesson().drafters)
-    with open_journal(Path(cfg.out).expanduser(), identity) as journal:
+    identity = identity_of(cfg, models, load, usual, benchmarks, generator_class.lesson().drafters)
+    with open_journal(Path(cfg.out).expanduser(), identity, list(sweep[0])) as journal:
         try:
             for model in models:
                 generator = generator_class.load(model, job=job, **{"engine": journal.engines.get(model)} | load)
                 base = subject_for(model, generator, cfg)
                 if "stories" in benchmarks:
                     note_unlike_stories(model, generator.checkpoint.get("trained_on", "other text"))
-                for sampling in samplings:
+                for given in usual if journal.is_old else sweep:
+                    sampling = settings_of(generator, given, base.chat, benchmarks)
                     subject = replace(base, about=sampling | base.about, swept=swept)
+                    sampling = journal.settle(subject, sampling)
+                    subject.about |= sampling
                     subjects.append(subject)
                     for name, questions in benchmarks.items():
                         run_benchmark(generator, subject, name, questions, sampling, journal)

@@ -17,30 +17,54 @@ from workshop.evaluation.prompt_sets import Question
 
 PLAIN = ""  # in place of a drafter's name
 Key = tuple[str | float, ...]  # model, benchmark, index, and in a sweep the temperature
+MOST_CUT = 0.1  # with a larger share of answers cut short, an accuracy would measure the limit and not the model
+
+
+def subject_key(key: Key) -> Key:
+    """Without the benchmark and the index."""
+    return (key[0], *key[3:])
 
 
 class Journal:
     """Finished samples, one on each line."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, entries = path, recover_lines(path)
+    def __init__(self, path: Path, is_old: bool) -> None:
+        """An old one was begun when every model had the defaults of `SampleConfig`, and so it ends with those."""
+        self.path = path
+        self.is_old = is_old
+        entries = recover_lines(path)
         self.done = {tuple(entry["key"]): entry["runs"] for entry in entries}
-        # The default engine changes once its kernels are cached, and one result must not mix two.
+        # One result must not mix two engines or two settings. The default engine changes once its kernels are cached,
+        # and the default settings with a model's generation_config.json.
         self.engines = {entry["key"][0]: entry.get("engine") for entry in entries}
+        self.samplings = {subject_key(entry["key"]): entry["sampling"] for entry in entries if "sampling" in entry}
         if self.done:
-            note(f"carrying on from the {len(self.done)} samples in {self.path}")
+            note(f"carrying on from the {len(self.done)} samples in {self.path}, with the settings that they had")
+
+    def settle(self, subject: "Subject", sampling: dict[str, Any]) -> dict[str, Any]:
+        """The subject's settings: those of its earlier samples, or else these."""
+        return self.samplings.setdefault(subject_key(subject.key("", 0)), sampling)
 
     def add(self, key: Key, runs: dict[str, scoring.Sample] | None, engine: str | None = None, **about: object) -> None:
-        append_line(self.path, {**about, "engine": engine, "key": key, "runs": runs})
+        sampling = self.samplings[subject_key(key)]
+        append_line(self.path, {**about, "engine": engine, "sampling": sampling, "key": key, "runs": runs})
         self.done[key] = runs
 
 
+def journal_name(identity: object) -> str:
+    return f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+
+
 @contextmanager
-def open_journal(out: Path, identity: object) -> Iterator[Journal]:
-    """Its file is named after everything that the samples depend on, and is one process's at a time."""
-    name = f"unfinished-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}"
+def open_journal(out: Path, identity: object, given: list[str]) -> Iterator[Journal]:
+    """Its file is named after everything that the samples depend on, and is one process's at a time.
+
+    It matters which sampling flags were `given`, even at their usual values. To the name of an old journal it did not.
+    """
+    is_old = (out / f"{journal_name(identity)}.jsonl").exists()
+    name = journal_name(identity if is_old else (identity, sorted(given)))
     with locked(out / f".{name}.lock", f"the same evaluation is already running in {out}"):
-        journal = Journal(out / f"{name}.jsonl")
+        journal = Journal(out / f"{name}.jsonl", is_old)
         try:
             yield journal
         finally:
@@ -76,6 +100,17 @@ def block_size(draft_length: str | int | None) -> int | None:
     return None if draft_length is None or draft_length == "auto" else int(draft_length) + 1
 
 
+def note_cut_answers(benchmark: str, figures: dict[str, Any], limit: int) -> None:
+    if cut := max(figures["num_cut_short"], figures["plain"]["num_cut_short"]):
+        count = figures["num_samples"]
+        if benchmark == "humaneval":
+            effect = "and may fail their tests for that"
+        else:
+            effect = "so there is no accuracy" if cut > MOST_CUT * count else "and count as wrong"
+        remedy = f"raise --max-new-tokens above {limit:,}, if the context holds more"
+        note(f"{cut} of {count} answers to {benchmark} were cut short, {effect}; {remedy}")
+
+
 def write_result(
     subject: Subject, run: str, benchmarks: dict[str, list[Question]], journal: Journal, stem: str
 ) -> list[report.Row]:
@@ -94,13 +129,14 @@ def write_result(
         ours, plain = ([runs[who] for _, runs in tried if runs] for who in (run, PLAIN))
         found = scoring.figures(ours, plain, greedy)
         found["num_too_long"] = len(tried) - len(ours)
-        found["num_cut_short"] = sum(turns[-1]["finish_reason"] in ("length", "context") for turns in ours)
+        for part, samples in (found, ours), (found["plain"], plain):
+            part["num_cut_short"] = sum(scoring.is_cut(turns[-1], name, subject.chat) for turns in samples)
+            if name == "gsm8k":
+                right = [question.reference or "" for question, runs in tried if runs]
+                can_tell = part["num_cut_short"] <= MOST_CUT * len(samples)
+                part["accuracy"] = scoring.accuracy(samples, right, thinking, subject.chat) if can_tell else None
         if name == "gsm8k":
-            right = [question.reference or "" for question, runs in tried if runs]
-            found["accuracy"], found["plain"]["accuracy"] = (
-                scoring.accuracy(x, right, thinking) for x in (ours, plain)
-            )
-            found["accuracy_ci95"] = scoring.share_interval(found["accuracy"], len(right))
+            found["accuracy_ci95"] = scoring.share_interval(found["accuracy"], len(ours))
         return found
 
     for name, questions in benchmarks.items():
@@ -112,8 +148,8 @@ def write_result(
             category: figures(name, [pair for pair in tried if pair[0].category == category])
             for category in sorted({question.category for question, _ in tried} - {""})
         }
-        if name == "gsm8k" and (cut := result[name]["num_cut_short"]):
-            note(f"{cut} GSM8K answer(s) were cut short; raise --max-new-tokens for accuracy")
+        if name in scoring.NEXT_TASK:
+            note_cut_answers(name, result[name], settings["max_new_tokens"])
         idle = Counter(turn["warning"] for _, runs in tried if runs for turn in runs[run] if "warning" in turn)
         for warning, count in idle.items():
             note(f"warning: in {count} answer(s) of {name}, {warning}")

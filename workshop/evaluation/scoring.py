@@ -13,6 +13,8 @@ from decoding.thinking import closing_tag
 # One question's turns, each with "text", "ids", "seconds" and "rounds" of (tokens before, drafted, accepted).
 Sample = list[dict[str, Any]]
 THINKING = ("<think>", "</think>")
+# The benchmarks with right answers. A model that is not chatting goes on to invent another task, which begins so.
+NEXT_TASK = {"gsm8k": "\nQuestion:", "humaneval": r"\n(?=\S)"}
 NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/[1-9]\d*)?"
 # Ways to mark the final answer, the surest first. A number with an operator after it is part of a sum.
 MARKS = (
@@ -49,14 +51,25 @@ def final_answer(text: str) -> Decimal | None:
 
 
 def is_correct(text: str, reference: str, thinking: tuple[str, str] = THINKING) -> bool:
-    """GSM8K. A model that is not chatting goes on to invent a next question, which does not count."""
-    answer = final_answer(without_thinking(text, thinking).partition("\nQuestion:")[0])
+    """GSM8K."""
+    answer = final_answer(without_thinking(text, thinking).partition(NEXT_TASK["gsm8k"])[0])
     return answer is not None and answer == last_number(reference)
 
 
-def accuracy(samples: list[Sample], references: list[str], thinking: tuple[str, str] = THINKING) -> float | None:
-    texts = [whole_text(turns[0], thinking) for turns in samples]
-    marks = [is_correct(text, right, thinking) for text, right in zip(texts, references, strict=True)]
+def is_cut(turn: dict[str, Any], benchmark: str, chat: bool) -> bool:
+    """Whether a limit ended it before its answer was finished."""
+    went_on = not chat and benchmark in NEXT_TASK and re.search(NEXT_TASK[benchmark], turn["text"])
+    return turn["finish_reason"] in ("length", "context") and not went_on
+
+
+def accuracy(
+    samples: list[Sample], references: list[str], thinking: tuple[str, str] = THINKING, chat: bool = True
+) -> float | None:
+    """The last number of a cut answer is only a step on the way, so such an answer is wrong."""
+    marks = [
+        not is_cut(turns[0], "gsm8k", chat) and is_correct(whole_text(turns[0], thinking), right, thinking)
+        for turns, right in zip(samples, references, strict=True)
+    ]
     return sum(marks) / len(marks) if marks else None
 
 
@@ -73,7 +86,7 @@ def share_interval(share: float | None, count: int) -> list[float] | None:
 def code_completion(text: str, chat: bool, prompt: str = "", thinking: tuple[str, str] = THINKING) -> str:
     """What HumanEval's harness appends to its prompt. A whole function simply replaces the prompt's."""
     if not chat:
-        return re.split(r"\n(?=\S)", text)[0]
+        return re.split(NEXT_TASK["humaneval"], text)[0]
     text = without_thinking(text, thinking)
     blocks = re.findall(r"```[\w+-]*[ \r]*\n(.*?)(?:```|\Z)", text, re.DOTALL) or [text]
     headers = re.findall(r"def \w+\(", prompt)[-1:]

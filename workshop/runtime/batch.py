@@ -25,7 +25,7 @@ def in_order(
 ) -> Iterator[Completion]:
     """Reading any completion moves them all on, and each that ends makes way for the next order."""
     scheduler = Scheduler(engine)
-    pool = PrefixPool(engine)
+    pool = PrefixPool(engine, most_idle=1)
     unstarted = iter(orders)
     started: deque[Completion | UserError] = deque()  # a refusal too waits for its turn, so no earlier answer is lost
 
@@ -39,7 +39,6 @@ def in_order(
             scheduler.add(request)
             request.completion.driver = step
             started.append(request.completion)
-            pool.trim(most_entries=1)
 
     def step() -> None:
         scheduler.step()

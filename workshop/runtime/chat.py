@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from config import require
+from config import SampleConfig, require
 from dataio.bpe import Tokenizer
-from dataio.prompts import opening, tokenise_prompt
-from support.console import note
+from dataio.prompts import ChatPrompt, chat_prompt, opening
 from workshop.runtime.completion import Completion
 from workshop.runtime.fitting import without_oldest_turns
 from workshop.runtime.prefix_cache import PrefixCache
@@ -22,6 +21,7 @@ class Chat:
         prefix: PrefixCache,
         system: str | None,
         template_options: Mapping[str, object] | None,
+        max_new_tokens: int | None,
     ) -> None:
         self.stream = stream
         self.tokenizer = tokenizer
@@ -32,38 +32,26 @@ class Chat:
         self.turns = 0
         # A request that is never run finds a bad option now, and loads the drafter.
         self.answer = stream(self.encode([*self.messages, {"role": "user", "content": ""}]), 1, trace=False)
+        # The room to keep for an answer. One with no limit given seldom needs all that it may have.
+        usual = max(SampleConfig.max_new_tokens, context // 4) if max_new_tokens is None else context
+        self.room = max(1, min(usual, self.answer.cfg.max_new_tokens, context // 2))
 
-    def encode(self, messages: list[dict[str, str]]) -> list[int]:
-        return tokenise_prompt(messages, self.tokenizer, self.template_options)
+    def encode(self, messages: list[dict[str, str]]) -> ChatPrompt:
+        return chat_prompt(messages, self.tokenizer, self.template_options or {})
 
     def send(self, text: str) -> Completion:
         """The answer, which enters `messages` as it is read. An unfinished answer ends here, as they share a cache."""
         require(isinstance(text, str), f"a message must be one text, and not {type(text).__name__}")
         self.answer.interrupt()
-        messages, ids = self.fitted([*self.messages, {"role": "user", "content": text}])
+        ids = self.encode([*self.messages, {"role": "user", "content": text}])
+        if len(ids) + self.room > self.context:
+            # Dropping moves every position, so all must be read again. Freeing half the context keeps that rare.
+            ids = without_oldest_turns(ids, self.tokenizer, self.context // 2, self.context)
         self.answer = self.stream(ids, self.turns, prefix=self.prefix)  # each turn has its own random numbers
         self.answer.message = {"role": "assistant", "content": ""}
-        self.messages[:] = [*messages, self.answer.message]
+        self.messages[:] = [*ids.messages, self.answer.message]
         self.turns += 1
         return self.answer
-
-    def fitted(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
-        """Without the oldest turns, if there is no room for the answer.
-
-        Dropping moves every position, so all must be read again. Freeing half the context keeps that rare.
-        """
-        ids = self.encode(messages)
-        half = self.context // 2
-        if len(ids) + max(1, min(self.answer.cfg.max_new_tokens, half)) <= self.context:
-            return messages, ids
-        kept = without_oldest_turns(messages, lambda kept: len(self.encode(kept)) <= half)
-        ids = self.encode(kept)
-        sizes = f"this message makes a prompt of {len(ids):,} tokens and the context holds {self.context:,}"
-        require(len(ids) < self.context, f"{sizes}; shorten it, or the system message")
-        before, after = (sum(message["role"] == "user" for message in each) for each in (messages, kept))
-        if after < before:
-            note(f"the context is full, so the oldest {before - after} of {before - 1} turns were dropped")
-        return kept, ids
 
     def clear(self) -> None:
         """Forget all but the system message. The same messages then get the same answers again."""

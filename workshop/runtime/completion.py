@@ -1,15 +1,16 @@
 """Where tokens become text. Both loops feed this one token at a time, and it alone decides to stop."""
 
-import codecs
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from config import SampleConfig
 from dataio.bpe import Tokenizer
+from decoding.thinking import closing_tag
 from workshop.runtime.record import Record
 from workshop.runtime.scores import Scores
-from workshop.runtime.thoughts import idle_controls
+from workshop.runtime.speller import Speller
+from workshop.runtime.thoughts import ThoughtSplitter, idle_controls
 
 
 class Completion:
@@ -37,12 +38,12 @@ class Completion:
         self.message: dict[str, str] = {}  # in a chat, the answer so far
         self.finish_reason = ""
         self.seconds = 0.0
-        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # waits for a character's last byte
         self.held = ""  # text that may yet turn out to be the start of a stop string
-        # A special token adds nothing to the text, unless a stop string spells it.
-        self.in_stops = {i for i, added in tokenizer.added.items() if any(added.content in stop for stop in cfg.stop)}
-        # SentencePiece spells a text's first word with a space that is not part of the text.
-        self.drop_space = not tokenizer.byte_level and not any(map(tokenizer.visible, prompt_ids))
+        self.splitter: ThoughtSplitter | None = None  # takes the reasoning out of the text, before stops see it
+        self.thoughts: list[str] = []  # that reasoning, in chunks
+        watched = (*cfg.stop, cfg.think_start, closing_tag(cfg.think_start, cfg.think_end))
+        shown = {token for token, added in tokenizer.added.items() if any(added.content in text for text in watched)}
+        self.speller = Speller(tokenizer, not any(map(tokenizer.visible, prompt_ids)), shown)
 
     def __iter__(self) -> Iterator[str]:
         while True:
@@ -71,8 +72,8 @@ class Completion:
             self.finish_reason = "length" if self.limit == self.cfg.max_new_tokens else "context"
         if self.finish_reason:
             self.let_go()
-            if self.finish_reason != "stop":
-                chunk += self.held  # the bytes of a character that was cut short are dropped
+            if self.finish_reason != "stop":  # the bytes of a character that was cut short are dropped
+                chunk += self.release("", is_last=True)
         if chunk:
             self.chunks.append(chunk)
             if self.message:
@@ -92,12 +93,14 @@ class Completion:
         if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
             self.finish_reason = "eos"
             return ""
-        spell = self.tokenizer.spelling if token in self.in_stops else self.tokenizer.visible
-        text = self.held + self.utf8.decode(spell(token))
-        if self.drop_space and text:
-            text = text.removeprefix(" ")
-            self.drop_space = False
+        return self.release(self.speller.add(token), is_last=False)
 
+    def release(self, text: str, is_last: bool) -> str:
+        """Of the held text and this after it, what is neither reasoning nor perhaps part of a stop string."""
+        if self.splitter:
+            thought, text = self.splitter.split(text, is_last)
+            self.thoughts.append(thought)
+        text = self.held + text
         stops = self.cfg.stop
         if not stops:
             return text
@@ -108,7 +111,7 @@ class Completion:
                 self.finish_reason = "stop"
                 return text[: min(found)[1]]
         begun = (n for stop in stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n]))
-        safe = len(text) - max(begun, default=0)
+        safe = len(text) if is_last else len(text) - max(begun, default=0)
         self.held = text[safe:]
         return text[:safe]
 

@@ -1,67 +1,47 @@
-"""Making a prompt fit the context."""
+"""Making a prompt fit the context. A bare text keeps its end and a chat its newest turns, but no message is cut."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from typing import Any
 
 from config import require
 from dataio.bpe import Tokenizer
-from dataio.chat_template import Messages
-from dataio.prompts import ChatPrompt, tokenise_prompt
+from dataio.prompts import ChatPrompt, chat_prompt, tokens_left_unread
 from support.console import note
 
-MOST_PER_TOKEN = 32  # characters; few tokens are longer
+
+def require_room(ids: list[int], context: int, what: str) -> None:
+    sizes = f"{what} makes a prompt of {len(ids):,} tokens and the context holds {context:,}"
+    require(len(ids) < context, f"{sizes}; shorten it, or use a model with a longer context")
 
 
-def without_oldest_turns(messages: Messages, fits: Callable[[Messages], bool]) -> Messages:
-    """With as few whole turns dropped as will make it fit. What precedes the first turn stays, and so does the last."""
+def without_oldest_turns(prompt: ChatPrompt, tokenizer: Tokenizer, keep: int, context: int) -> ChatPrompt:
+    """As few whole turns go as will leave `keep` tokens. What precedes the first turn stays, and so does the last."""
+    messages = prompt.messages
     starts = [i for i, message in enumerate(messages) if message.get("role") == "user"] or [0]
 
-    def from_turn(start: int) -> Messages:
-        return messages[: starts[0]] + messages[start:]
+    def from_turn(start: int) -> ChatPrompt:
+        return chat_prompt(messages[: starts[0]] + messages[start:], tokenizer, prompt.options)
 
-    return from_turn(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(from_turn(start)))])
-
-
-def shortened_chat(prompt: ChatPrompt, tokenizer: Tokenizer, keep: int, context: int) -> list[int]:
-    """Old turns go first, and then the beginning of the last user's message. The template's own text always stays."""
-
-    def encoded(messages: Messages) -> list[int]:
-        return tokenise_prompt(messages, tokenizer, prompt.options)
-
-    messages = without_oldest_turns(prompt.messages, lambda kept: len(encoded(kept)) <= keep)
-    last = max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=len(messages) - 1)
-    text = str(messages[last].get("content"))[-MOST_PER_TOKEN * context :]
-
-    def cut_at(start: int) -> list[int]:
-        return encoded([*messages[:last], messages[last] | {"content": text[start:]}, *messages[last + 1 :]])
-
-    bare = len(cut_at(len(text)))
-    require(
-        bare + 1 < context, f"the system message and the chat template fill the context of {context:,}; shorten them"
-    )
-    keep = max(keep, (bare + context) // 2)  # a long system message still leaves the user half of what is free
-    return cut_at(bisect_left(range(len(text)), True, key=lambda start: len(cut_at(start)) <= keep))
+    dropped = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: len(from_turn(start)) <= keep)
+    shorter = from_turn(starts[dropped])
+    require_room(shorter, context, "the last message, with any system message,")
+    if dropped:
+        note(f"the context is full, so the oldest {dropped} of {len(starts) - 1} turns were dropped")
+    return shorter
 
 
-def encode_prompt(
-    prompt: str | list[Any],
-    tokenizer: Tokenizer,
-    context: int,
-    max_new_tokens: int,
-    template_options: Mapping[str, object] | None = None,
-) -> list[int]:
-    """A prompt that leaves room for a token is never shortened. A longer one keeps its end."""
-    ids = tokenise_prompt(prompt, tokenizer, template_options)
+def fitted(
+    prompt: object, ids: list[int], tokenizer: Tokenizer, context: int, max_new_tokens: int
+) -> tuple[list[int], int]:
+    """The prompt's `ids` that stay, and how many went. If they leave room for a token, they all stay."""
+    unread = tokens_left_unread(prompt, tokenizer) if isinstance(prompt, str) else 0
     if len(ids) + min(1, max_new_tokens) <= context:
-        return ids
+        return ids, unread
     keep = context - max(1, min(max_new_tokens, context // 2))
     if isinstance(ids, ChatPrompt):
-        shorter = shortened_chat(ids, tokenizer, keep, context)
-        sizes = f"the prompt has {len(ids):,} tokens and the context holds {context:,}"
-        note(f"warning: {sizes}; keeping {len(shorter):,}, with the system message and the end of the conversation")
-        return shorter
-    note(f"warning: the prompt has {len(ids):,} tokens and the context holds {context:,}; keeping its last {keep:,}")
+        shorter = without_oldest_turns(ids, tokenizer, keep, context)
+        return shorter, len(ids) - len(shorter)
+    total = unread + len(ids)
+    note(f"warning: the prompt has {total:,} tokens and the context holds {context:,}; keeping its last {keep:,}")
     if ids[0] == tokenizer.bos_id != tokenizer.eos_id:  # a model that always saw its start token is lost without it
         ids[-keep] = ids[0]
-    return ids[-keep:]
+    return ids[-keep:], total - keep

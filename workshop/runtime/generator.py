@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from dataio.bpe import Tokenizer
 from dataio.checkpoint import Checkpoint
+from dataio.prompts import ChatPrompt, tokenise_prompt
 from decoding.costs import Shape
 from decoding.engine import Engine
 from decoding.history import History
@@ -25,14 +26,17 @@ from workshop.drafters.ngram import NgramDrafter
 from workshop.drafters.user_drafter import UserDrafter
 from workshop.engines.launcher import Job, Launcher, decoding_device
 from workshop.models.blocks import BlockNetwork
+from workshop.models.growing_cache import rows_for
 from workshop.models.llama import LanguageModel
 from workshop.models.loading import open_model
 from workshop.runtime.batch import Order, in_order
 from workshop.runtime.chat import Chat
 from workshop.runtime.completion import Completion, show
-from workshop.runtime.fitting import encode_prompt
+from workshop.runtime.defaults import sampling_for
+from workshop.runtime.fitting import fitted
+from workshop.runtime.growing import Growing
 from workshop.runtime.pacing import choose_pace
-from workshop.runtime.prefix_cache import PrefixCache, room_to_grow
+from workshop.runtime.prefix_cache import PrefixCache
 from workshop.runtime.prefix_pool import PrefixPool
 from workshop.runtime.record import Recorder
 from workshop.runtime.request import DrafterClass, Drafting, Lesson, Request
@@ -81,6 +85,7 @@ class BaseGenerator(ABC):
         self.draft_scripts: dict[str, DrafterClass] = {}
         self.rule_scripts: dict[str, Rule] = {}
         self.checkpoint: Checkpoint = {}
+        self.draft_rows_per_token: int | None = None  # a server's bound on a draft model with another tokenizer
 
     @staticmethod
     @abstractmethod
@@ -98,6 +103,10 @@ class BaseGenerator(ABC):
         generator.checkpoint = checkpoint
         generator.launcher.draft_as_stored = cfg.draft_as_stored
         return generator
+
+    def sampling(self, given: Mapping[str, Any], is_chat: bool = False) -> SampleConfig:
+        """The settings of a request to this model that gives these."""
+        return sampling_for(given, self.checkpoint.get("generation_config", {}), is_chat)
 
     def rule(self, name: str | Rule | None) -> Rule:
         """The function that --verify calls `name`."""
@@ -123,9 +132,8 @@ class BaseGenerator(ABC):
         """A new drafter of the kind that --draft calls `name`."""
         target = self.target_engine
         if kind := self.drafter_class(name):
-            drafter = kind(target, capacity)
             is_ours = kind in (self.lesson().mtp_drafter, NgramDrafter)  # a subclass is a user's, and may want tensors
-            return drafter if is_ours else UserDrafter(drafter)
+            return kind(cast(Engine, Growing(target)), capacity) if is_ours else UserDrafter(kind(target, capacity))
         require(not hasattr(name, "propose"), "draft takes a drafter's class, as each request needs a new drafter")
         name = str(name)
         if name not in self.draft_models:
@@ -134,7 +142,8 @@ class BaseGenerator(ABC):
         if isinstance(loaded, BlockNetwork):
             return BlockDrafter(loaded, target, capacity)
         if name in self.launcher.other_tokenizers:
-            return TextDrafter(loaded, self.launcher.other_tokenizers[name], self.tokenizer)
+            tokenizer = self.launcher.other_tokenizers[name]
+            return TextDrafter(loaded, tokenizer, self.tokenizer, capacity, self.draft_rows_per_token)
         return ModelDrafter(loaded, capacity)
 
     def stream(self, prompt: Prompt, sample: int = 0, *more: Any, **options: Any) -> Completion:
@@ -179,16 +188,19 @@ class BaseGenerator(ABC):
         """
         spec_options = {field.name: options.pop(field.name) for field in fields(SpecConfig) if field.name in options}
         spec = SpecConfig(**spec_options)
-        cfg = SampleConfig(**options)
         speculative = spec.spec or trace
         if continue_final_message:
             template_options = {**(template_options or {}), "continue_final_message": True}
 
-        ids = encode_prompt(prompt, self.tokenizer, self.context, cfg.max_new_tokens, template_options)
+        ids = tokenise_prompt(prompt, self.tokenizer, template_options)
+        cfg = self.sampling(options, is_chat=isinstance(ids, ChatPrompt))
+        ids, dropped = fitted(prompt, ids, self.tokenizer, self.context, cfg.max_new_tokens)
         capacity = min(self.context, len(ids) + cfg.max_new_tokens)
         history = History(ids, capacity, cfg, self.tokenizer)
         mode = "speculative" if speculative else "plain"
         completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.target_engine.name)
+        if dropped:
+            completion.labels["dropped_tokens"] = dropped
         n_top = top_logprobs or (0 if isinstance(logprobs, bool | None) else logprobs)
         if logprobs or n_top or echo:
             completion.scores = Scores(n_top, history.vocab_size)
@@ -196,12 +208,12 @@ class BaseGenerator(ABC):
             completion.prompt_scores = Scores(n_top, history.vocab_size)
             completion.prompt_scores.skip()
 
-        if prefix:
-            capacity = room_to_grow(capacity, self.context)
         drafting = self.drafting(spec, capacity, greedy=not cfg.temperature) if speculative else None
-        self.target_engine.prepare(capacity, speculative or bool(prefix))  # a short turn is a step of a few tokens too
-        cache = self.resumed(prefix, completion, history, drafting, capacity, spec) if prefix else None
-        recorder = Recorder(cache or self.target_engine, completion.read, whole_rows=bool(completion.scores))
+        short_steps = speculative or bool(prefix)  # a short turn is a step of a few tokens too
+        self.target_engine.prepare(rows_for(len(ids), capacity), short_steps)
+        cache = self.resumed(prefix, completion, history, drafting, spec) if prefix else None
+        engine = cast(Engine, cache or Growing(self.target_engine, len(ids)))
+        recorder = Recorder(engine, completion.read, whole_rows=bool(completion.scores))
 
         # The match rule repeats plain decoding's own draws. The others need fresh ones, and so give another text.
         shares_noise = not speculative or spec.verify == "match"
@@ -224,14 +236,13 @@ class BaseGenerator(ABC):
         completion: Completion,
         history: History,
         drafting: Drafting | None,
-        capacity: int,
         spec: SpecConfig,
     ) -> PrefixCache:
         """The caches to start from. A prompt that is to be scored must be read whole."""
         kind = (spec.draft or self.default_drafter) if drafting else None
         reusable = [] if completion.prompt_scores else history.tokens
         cache = prefix.take(reusable, kind) if isinstance(prefix, PrefixPool) else prefix
-        cache.resumed(history, drafting.drafter if drafting else None, capacity, afresh=not reusable)
+        cache.resumed(history, drafting.drafter if drafting else None, afresh=not reusable)
         if isinstance(prefix, PrefixPool):
             prefix.keep(cache, completion, kind)
         completion.labels["cached_tokens"] = cache.reused
@@ -242,15 +253,17 @@ class BaseGenerator(ABC):
     ) -> Chat:
         """A conversation, whose `send` is like `stream`. `options` are those of `stream`."""
         stream = partial(self.stream, **options)
-        return Chat(stream, self.tokenizer, self.context, PrefixCache(self.target_engine), system, template_options)
+        prefix = PrefixCache(self.target_engine)
+        limit = options.get("max_new_tokens")
+        return Chat(stream, self.tokenizer, self.context, prefix, system, template_options, limit)
 
     def generate(
         self,
         prompt: str | list[Any],
-        max_new_tokens: int = 200,
-        temperature: float = 0.8,
-        top_k: int = 50,
-        top_p: float = 0.95,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         speculative: bool = False,
         stream: bool = True,
         stop_on_eos: bool = True,
@@ -261,7 +274,8 @@ class BaseGenerator(ABC):
         if seed is None:
             seed = int(torch.randint(2**62, ()))
         sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        options = {**sampling, "seed": seed, "spec": speculative, "ignore_eos": not stop_on_eos, **options}
+        given = {name: value for name, value in sampling.items() if value is not None}
+        options = {**given, "seed": seed, "spec": speculative, "ignore_eos": not stop_on_eos, **options}
         completion = self.stream(prompt, **options)
         shown = prompt if isinstance(prompt, str) else ""  # messages and ids are not repeated
         if stream:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from os.path import commonprefix
+from typing import Any
 
 import torch
 
@@ -9,20 +10,16 @@ from decoding.engine import Engine, Pass, Step, TopK
 from decoding.history import History
 from decoding.interfaces import Drafter
 from model import Cache
-from workshop.runtime.stand_in import StandIn
+from workshop.models.growing_cache import GrowingCache, rows_for
+from workshop.runtime.growing import Growing
 
 
-def room_to_grow(capacity: int, context: int) -> int:
-    """A conversation's caches grow by doubling, so that they are seldom copied."""
-    return min(context, 1 << (capacity - 1).bit_length())
-
-
-class PrefixCache(StandIn):
+class PrefixCache(Growing):
     """Each request still has a new drafter. It observes the target's states for the prefix, which are kept for it."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self.cache = engine.new_cache(1)
+    def __init__(self, engine: Engine, capacity: int = 1) -> None:
+        super().__init__(engine, capacity)
+        self.cache = super().new_cache(capacity)
         self.reused = 0  # tokens of the newest request
         self.tokens: list[int] = []
         self.states: list[torch.Tensor] = []
@@ -36,8 +33,7 @@ class PrefixCache(StandIn):
     @torch.inference_mode()
     def copy(self, length: int) -> "PrefixCache":
         """The target's first rows and states, for another request. Its drafter will start afresh."""
-        other = PrefixCache(self.engine)
-        other.cache = self.engine.new_cache(max(1, length))
+        other = PrefixCache(self.engine, max(1, length))
         other.cache.rows[..., :length, :] = self.cache.rows[..., :length, :]
         other.tokens = self.tokens[:length]
         other.states = self.states[:length]
@@ -45,22 +41,21 @@ class PrefixCache(StandIn):
         return other
 
     @torch.inference_mode()
-    def resumed(self, history: History, drafter: Drafter | None, capacity: int, afresh: bool = False) -> None:
+    def resumed(self, history: History, drafter: Drafter | None, afresh: bool = False) -> None:
         self.reused = 0 if afresh else self.in_common(history.tokens)
         valid = self.valid
         self.valid = {}  # if Ctrl-C comes now, nothing is trusted
         carried: dict[Cache, int] = {}
 
-        def carry(old: Cache, new: Cache, lag: int) -> Cache:
-            length = max(0, min(valid.get(old, 0), self.reused - lag))
-            if old.rows.shape[-2] < new.rows.shape[-2]:
-                new.rows[..., :length, :] = old.rows[..., :length, :]
-                old = new
-            old.length = carried[old] = length
+        def carry(old: Any, new: Any, lag: int) -> GrowingCache:
+            old.length = carried[old] = max(0, min(valid.get(old, 0), self.reused - lag))
+            old.capacity = new.capacity
+            old.shrink(rows_for(len(history), new.capacity))
             return old
 
-        outgrown = self.cache.rows.shape[-2] < capacity
-        self.cache = carry(self.cache, self.engine.new_cache(capacity) if outgrown else self.cache, 0)
+        self.cache.capacity = history.capacity
+        carry(self.cache, self.cache, 0)
+        self.cache.with_room(len(history) - self.cache.length)
         if drafter:
             if self.reused:
                 drafter.observe(torch.stack(self.states[: self.reused])[None])
@@ -69,13 +64,13 @@ class PrefixCache(StandIn):
         self.drafter = drafter
         self.valid = carried
 
-    def new_cache(self, capacity: int, *, mtp: bool = False) -> Cache:
+    def new_cache(self, capacity: int, *, mtp: bool = False) -> GrowingCache:
         return self.cache
 
     def step(
-        self, tokens: list[int], cache: Cache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
+        self, tokens: list[int], cache: GrowingCache, n_logits: int, taps: tuple[int, ...] = (), top: TopK | None = None
     ) -> Step:
-        step = self.engine.step(tokens, cache, n_logits, taps, top)
+        step = super().step(tokens, cache, n_logits, taps, top)
         self.note(Pass(tokens, cache, n_logits), step)
         return step
 

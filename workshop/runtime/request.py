@@ -61,6 +61,7 @@ class Request:
     recorder: Recorder  # the engine, as a loop sees it
     prefix: PrefixCache | None
     drafted: Pass | None = None  # a round that waits for room in a shared pass
+    paused: bool = False  # by a server, until there is memory for its caches to grow
 
     def alone(self) -> Completion:
         recorder = self.recorder

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from decoding.engine import Engine, Pass
+from workshop.models.growing_cache import GrowingCache
 from workshop.runtime.request import Request
 
 MOST_TOKENS = 128  # in a pass, which bounds how long a request waits for its next token; the longest round has 65
@@ -17,6 +18,11 @@ def failing_alone(request: Request) -> Iterator[None]:
         yield
     except Exception as error:
         request.completion.fail(error)
+
+
+def with_room(wanted: Pass) -> Pass:
+    assert isinstance(wanted.cache, GrowingCache)
+    return wanted._replace(cache=wanted.cache.with_room(len(wanted.tokens)))
 
 
 class Scheduler:
@@ -50,7 +56,7 @@ class Scheduler:
         room = self.most_tokens
         for request in sorted(self.running, key=lambda request: request.unread > 0):
             with failing_alone(request):
-                if wanted := request.next_pass(room):
+                if not request.paused and (wanted := request.next_pass(room)):
                     passes[request] = wanted
                     room -= len(wanted.tokens)
         if passes:
@@ -64,7 +70,7 @@ class Scheduler:
     def run(self, passes: dict[Request, Pass]) -> None:
         lengths = [wanted.cache.length for wanted in passes.values()]
         try:
-            steps = self.engine.step_many(list(passes.values()))
+            steps = self.engine.step_many([with_room(wanted) for wanted in passes.values()])
         except Exception as error:  # take them one by one, to find which is at fault
             for (request, wanted), length in zip(passes.items(), lengths, strict=True):
                 wanted.cache.length = length

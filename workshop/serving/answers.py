@@ -1,11 +1,11 @@
 """From what the choices write to OpenAI's chunks. An answer that is not streamed is one chunk for each choice."""
 
-import codecs
+from bisect import bisect_left
 from typing import Any
 
 from dataio.bpe import Tokenizer
 from workshop.runtime.completion import Completion
-from workshop.runtime.thoughts import ThoughtSplitter, starts_in_thought
+from workshop.serving.echo import Echo
 from workshop.serving.worker import Progress
 
 Json = dict[str, Any]
@@ -39,6 +39,11 @@ def usage(completions: list[Completion], n: int) -> Json:
     }
 
 
+def role_chunk(index: int) -> Json:
+    """Opens a chat's choice in a stream. OpenAI's client would count any log-probability in it twice."""
+    return {"index": index, "delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+
+
 class Answer:
     """One choice. Each call of `chunk` gives what is new since the last."""
 
@@ -46,44 +51,53 @@ class Answer:
         self.completion = completion
         self.tokenizer = completion.tokenizer
         self.n_chunks = 0
-        self.n_tokens = 0
+        self.n_tokens = 0  # whose log-probabilities have been sent
         self.begun = False
 
     def chunk(self, progress: Progress) -> Json:
         text = "".join(self.completion.chunks[self.n_chunks : progress.n_chunks])
-        fields = self.fields(text, range(self.n_tokens, progress.n_tokens), progress)
+        fields = self.fields(text, progress)
         self.n_chunks = progress.n_chunks
-        self.n_tokens = progress.n_tokens
         self.begun = True
         finish_reason = FINISH_REASONS[self.completion.finish_reason] if progress.finished else None
         return {"index": progress.choice.index, **fields, "finish_reason": finish_reason}
 
-    def fields(self, text: str, tokens: range, progress: Progress) -> Json:
+    def fields(self, text: str, progress: Progress) -> Json:
         raise NotImplementedError
+
+    def tokens_up_to(self, end: int) -> range:
+        tokens = range(self.n_tokens, end)
+        self.n_tokens = end
+        return tokens
 
 
 class TextAnswer(Answer):
-    def __init__(self, completion: Completion, echoed: str | None) -> None:
+    def __init__(self, completion: Completion, echo: Echo | None) -> None:
         super().__init__(completion)
-        self.echoed = echoed
-        self.offset = 0  # characters before the next token
-        self.utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self.echo = echo or Echo("", [])
+        self.written = 0  # characters sent, after the echo
 
-    def fields(self, text: str, tokens: range, progress: Progress) -> Json:
+    def fields(self, text: str, progress: Progress) -> Json:
         completion = self.completion
-        scored: list[tuple[int, Any, Any]] = []  # each token, its log-probability, and the likeliest with theirs
-        if self.echoed is not None and not self.begun:
-            text = self.echoed + text
+        self.written += len(text)
+        scored: list[tuple[int, int, Any, Any]] = []  # each token, its offset, its log-probability, and the likeliest
+        if not self.begun:
+            text = self.echo.text + text
             if scores := completion.prompt_scores:
-                scored += zip(completion.prompt_ids, scores.logprobs, scores.top, strict=True)
+                scored += zip(completion.prompt_ids, self.echo.starts, scores.logprobs, scores.top, strict=True)
         if not (scores := completion.scores):
             return {"text": text, "logprobs": None}
-        scored += [(completion.ids[i], scores.logprobs[i], scores.top[i]) for i in tokens]
+
+        # A token waits for its text, which a stop string may yet cut off. The end token has none.
+        starts = completion.speller.starts
+        end = progress.n_tokens if progress.finished else bisect_left(starts, self.written, hi=progress.n_tokens)
+        for i in self.tokens_up_to(end):
+            start = min(starts[i], self.written) if i < len(starts) else self.written
+            scored.append((completion.ids[i], len(self.echo.text) + start, scores.logprobs[i], scores.top[i]))
         logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, top in scored:
+        for token, offset, logprob, top in scored:
             logprobs["tokens"].append(token_text(token, self.tokenizer))
-            logprobs["text_offset"].append(self.offset)
-            self.offset += len(self.utf8.decode(self.tokenizer.visible(token)))
+            logprobs["text_offset"].append(offset)
             logprobs["token_logprobs"].append(None if logprob is None else max(logprob, IMPOSSIBLE))
             logprobs["top_logprobs"].append(None if top is None else self.by_text([*top, (token, logprob)]))
         return {"text": text, "logprobs": logprobs}
@@ -99,23 +113,21 @@ class TextAnswer(Answer):
 class ChatAnswer(Answer):
     def __init__(self, completion: Completion) -> None:
         super().__init__(completion)
-        thinking = starts_in_thought(completion.prompt_ids, completion.cfg, self.tokenizer)
-        self.splitter = ThoughtSplitter(completion.cfg, thinking)
+        self.n_thoughts = 0
 
-    def fields(self, text: str, tokens: range, progress: Progress) -> Json:
-        reasoning, content = self.splitter.split(text, progress.finished)
-        message: Json = {} if self.begun else {"role": "assistant", "content": ""}
-        if content:
-            message["content"] = content
-        if reasoning:
+    def fields(self, text: str, progress: Progress) -> Json:
+        message: Json = {"content": text} if text or not self.begun else {}
+        if reasoning := "".join(self.completion.thoughts[self.n_thoughts : progress.n_thoughts]):
             message["reasoning_content"] = reasoning
+        self.n_thoughts = progress.n_thoughts
         if not progress.choice.streams:
-            return {"message": message | {"refusal": None}, "logprobs": self.logprobs(tokens, progress)}
-        return {"delta": message, "logprobs": self.logprobs(tokens, progress)}
+            return {"message": {"role": "assistant", **message, "refusal": None}, "logprobs": self.logprobs(progress)}
+        return {"delta": message, "logprobs": self.logprobs(progress)}
 
-    def logprobs(self, tokens: range, progress: Progress) -> Json | None:
+    def logprobs(self, progress: Progress) -> Json | None:
         if not (scores := self.completion.scores):
             return None
+        tokens = self.tokens_up_to(progress.n_tokens)
         if progress.finished and self.completion.finish_reason == "eos":  # the end token is no part of the message
             tokens = tokens[:-1]
         content = []

@@ -5,62 +5,81 @@ import json
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
 import uvicorn
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from config import ServeConfig, SpecConfig, require
-from support.devices import memory_bytes
+from config import ServeConfig, SpecConfig, UserError, require
+from dataio.prompts import parse_template_options
 from workshop.runtime.generator import BaseGenerator
-from workshop.serving.answers import Answer, ChatAnswer, Json, TextAnswer, usage
-from workshop.serving.orders import Orders, chat_orders, completion_orders
-from workshop.serving.protocol import Body, ChatBody, CompletionBody, Refusal, parse
-from workshop.serving.worker import Choice, Progress, Worker, bytes_per_token
+from workshop.serving.answers import Answer, ChatAnswer, Json, TextAnswer, role_chunk, usage
+from workshop.serving.memory import DRAFT_ROWS_PER_TOKEN, bytes_per_row, default_memory
+from workshop.serving.orders import OrderDesk, Orders
+from workshop.serving.protocol import Body, ChatBody, CompletionBody, Message, Refusal, parse
+from workshop.serving.worker import Choice, Progress, Worker
 
 MOST_BODY = 2_000_000  # bytes
+LARGE_BODY = 50_000
 MOST_CONNECTIONS = 1024
-MOST_MEMORY = 64e9  # for the caches by default, where the system does not say how much there is
 LOCAL_NAMES = ("localhost", "127.0.0.1", "[::1]")
 
 
 class Service:
-    def __init__(
-        self, generator: BaseGenerator, name: str, cfg: ServeConfig, flags: Json, spec: SpecConfig, is_local: bool
-    ) -> None:
+    def __init__(self, generator: BaseGenerator, name: str, cfg: ServeConfig, flags: Json, spec: SpecConfig) -> None:
         """`flags` are the sampling flags that were given."""
         self.generator = generator
         self.cfg = cfg
-        self.flags = flags
         self.speculation = asdict(spec)
-        self.is_local = is_local
         self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "flashmini"}
-        self.reading = ThreadPoolExecutor(1)  # tokenising takes far more memory than its text, so one at a time
+        self.card |= dict.fromkeys(("max_model_len", "context_length"), generator.context)  # clients differ
+        # Tokenising takes far more memory than its text, so large bodies take turns. Small ones need not wait for them.
+        self.small_bodies = ThreadPoolExecutor(1)
+        self.large_bodies = ThreadPoolExecutor(1)
         self.watchers: set[asyncio.Task[None]] = set()
+        self.connections: Sized = ()
 
-        generator.stream([0], max_new_tokens=2, **self.speculation).finish()  # loads the drafter, or finds its fault
-        memory = cfg.cache_memory * 1e9 if cfg.cache_memory else min(memory_bytes() / 3, MOST_MEMORY)
-        most_rows = int(memory / bytes_per_token(generator, spec.spec))
+        generator.draft_rows_per_token = DRAFT_ROWS_PER_TOKEN
+        warm_up = flags | self.speculation | {"max_new_tokens": 2, "min_tokens": 0}
+        generator.stream([0], **warm_up).finish()  # loads the drafter, or finds its fault
+        memory = cfg.cache_memory * 1e9 if cfg.cache_memory else default_memory(generator.device)
+        most_rows = int(memory / bytes_per_row(generator, spec.spec))
         require(most_rows >= 2, "--cache-memory holds no request; raise it")
         self.worker = Worker(generator, cfg.parallel, most_rows)
+        self.desk = OrderDesk(generator, flags, parse_template_options(cfg), most_rows)
+        if cfg.template_option:
+            try:
+                self.desk.chat_orders(ChatBody(messages=[Message(role="user", content="Hi")]))
+            except Refusal as refusal:
+                raise UserError(f"--template-option: {refusal.message.removeprefix('messages: ')}") from None
 
     async def guard(self, request: Request) -> None:
-        """A web page can point a name of its own at 127.0.0.1, but its requests then bear that name as their Host."""
-        host = request.headers.get("host", "").lower()
-        name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-        if self.is_local and name not in (*LOCAL_NAMES, self.cfg.host.lower()):
-            raise Refusal(403, "this server answers only to localhost and 127.0.0.1")
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if len(self.connections) > MOST_CONNECTIONS:
+            raise Refusal(503, f"the server has {MOST_CONNECTIONS:,} connections open; try again later")
         if self.cfg.api_key:
+            scheme, _, key = request.headers.get("authorization", "").partition(" ")
             matches = secrets.compare_digest(key.encode("latin-1"), self.cfg.api_key.encode())
             if scheme.lower() != "bearer" or not matches:
                 raise Refusal(401, "the API key is missing or wrong", code="invalid_api_key")
+            return
+        # A web page can point a name of its own at 127.0.0.1, but its requests then bear that name as their Host.
+        host = request.headers.get("host", "").lower()
+        name = host if host.endswith("]") else host.rsplit(":", 1)[0]
+        if name not in (*LOCAL_NAMES, self.cfg.host.lower()):
+            remedy = "behind a proxy or for a container, start it with --api-key and send that key"
+            raise Refusal(403, f"without an API key, this server answers only to localhost and 127.0.0.1; {remedy}")
+
+    async def health(self) -> Json:
+        """It tells nothing of the model, and a probe has no key, so anyone may ask."""
+        if self.worker.closing:
+            raise Refusal(503, "the server is shutting down")
+        return {"status": "ok"}
 
     async def read(self, request: Request) -> bytes:
         """A web page may send other types than JSON to any address without asking, so they are refused."""
@@ -85,15 +104,17 @@ class Service:
         return self.card
 
     async def completions(self, request: Request) -> Response:
-        return await self.answer(request, CompletionBody, completion_orders)
+        return await self.answer(request, CompletionBody, self.desk.completion_orders)
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self.answer(request, ChatBody, chat_orders)
+        return await self.answer(request, ChatBody, self.desk.chat_orders)
 
     async def answer(self, request: Request, kind: type[Body], orders_of: Callable[..., Orders]) -> Response:
         loop = asyncio.get_running_loop()
-        body = parse(kind, await self.read(request))
-        orders = await loop.run_in_executor(self.reading, orders_of, body, self.generator, self.flags)
+        data = await self.read(request)
+        lane = self.large_bodies if len(data) > LARGE_BODY else self.small_bodies
+        orders = await loop.run_in_executor(lane, lambda: orders_of(parse(kind, data)))
+        body = orders.body
 
         events: asyncio.Queue[Progress | Refusal] = asyncio.Queue()
 
@@ -117,7 +138,7 @@ class Service:
 
         self.watchers.add(watcher := asyncio.create_task(cancel_at_the_end()))
         watcher.add_done_callback(self.watchers.discard)
-        exchange = Exchange(body, orders, choices, events, str(self.card["id"]))
+        exchange = Exchange(orders, choices, events, str(self.card["id"]))
         if body.stream:
             return StreamingResponse(exchange.streamed(), media_type="text/event-stream")
         return JSONResponse(await exchange.whole())
@@ -127,9 +148,9 @@ class Exchange:
     """One request's response."""
 
     def __init__(
-        self, body: Body, orders: Orders, choices: list[Choice], events: asyncio.Queue[Progress | Refusal], model: str
+        self, orders: Orders, choices: list[Choice], events: asyncio.Queue[Progress | Refusal], model: str
     ) -> None:
-        self.body = body
+        self.body = body = orders.body
         self.orders = orders
         self.choices = choices
         self.events = events
@@ -143,8 +164,8 @@ class Exchange:
         assert choice.completion
         if self.is_chat:
             return ChatAnswer(choice.completion)
-        echoed = self.orders.echoed[choice.index // (self.body.n or 1)] if self.orders.echoed else None
-        return TextAnswer(choice.completion, echoed)
+        echo = self.orders.echoes[choice.index // (self.body.n or 1)] if self.orders.echoes else None
+        return TextAnswer(choice.completion, echo)
 
     async def chunks(self) -> AsyncIterator[Json]:
         unfinished = len(self.choices)
@@ -154,6 +175,8 @@ class Exchange:
                 raise event
             if event.choice.index not in self.answers:
                 self.answers[event.choice.index] = self.new_answer(event.choice)
+                if self.is_chat and self.body.stream:
+                    yield role_chunk(event.choice.index)
             unfinished -= event.finished
             yield self.answers[event.choice.index].chunk(event)
 
@@ -181,19 +204,21 @@ class Exchange:
 
 async def refused(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(
-            error.status_code, f"{error.detail}; the routes are /v1/models, chat/completions and completions"
-        )
+        routes = "/health, /v1/models, /v1/chat/completions and /v1/completions"
+        error = Refusal(error.status_code, f"{error.detail}; the routes are {routes}")
     refusal = error if isinstance(error, Refusal) else Refusal(500, "the server failed; its log has the cause")
-    return JSONResponse(refusal.body, refusal.status)
+    return JSONResponse(refusal.body, refusal.status, {"Connection": "close"} if refusal.status == 503 else None)
 
 
 def new_server(service: Service) -> uvicorn.Server:
-    app = FastAPI(dependencies=[Depends(service.guard)], openapi_url=None)
-    app.get("/v1/models")(service.models)
-    app.get("/v1/models/{name:path}")(service.model)
-    app.post("/v1/completions")(service.completions)
-    app.post("/v1/chat/completions")(service.chat_completions)
+    guarded = APIRouter(prefix="/v1", dependencies=[Depends(service.guard)])
+    guarded.get("/models")(service.models)
+    guarded.get("/models/{name:path}")(service.model)
+    guarded.post("/completions")(service.completions)
+    guarded.post("/chat/completions")(service.chat_completions)
+    app = FastAPI(openapi_url=None)
+    app.get("/health")(service.health)
+    app.include_router(guarded)
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, refused)
 
@@ -208,8 +233,9 @@ def new_server(service: Service) -> uvicorn.Server:
             await super().startup(sockets)
             service.worker.start()
 
-    limits: Json = {"limit_concurrency": MOST_CONNECTIONS, "timeout_graceful_shutdown": 3}
-    return Server(uvicorn.Config(app, log_level="warning", lifespan="off", **limits))
+    server = Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=3))
+    service.connections = server.server_state.connections  # uvicorn's own limit would answer in plain text
+    return server
 
 
 def serve(service: Service, listener: socket.socket) -> None:

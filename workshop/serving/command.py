@@ -11,6 +11,7 @@ from support.cli import Flags
 from config import LoadConfig, SampleConfig, ServeConfig, SpecConfig, UserError, require
 from support.console import need, note
 from workshop.models.loading import default_model
+from workshop.runtime.defaults import sampling_for
 from workshop.runtime.generator import BaseGenerator
 from workshop.runtime.user_code import require_rule
 from workshop.terminal.command import note_model
@@ -23,7 +24,10 @@ def listen(cfg: ServeConfig) -> socket.socket:
         family, *_, address = socket.getaddrinfo(cfg.host, cfg.port, type=socket.SOCK_STREAM)[0]
         remedy = f"give --api-key, or set {KEY_VARIABLE}"
         require(cfg.api_key or is_local(address[0]), f"--host {cfg.host} lets other machines in; {remedy}")
-        return socket.create_server(address, family=family, backlog=1024)
+        listener = socket.create_server(address, family=family, backlog=1024)
+        # Each connection inherits this. Without it, a response's body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
     except OSError as error:
         raise UserError(f"cannot listen on {cfg.host}:{cfg.port} ({error}); choose another --host or --port") from None
 
@@ -38,7 +42,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     cfg = replace(cfg, api_key=cfg.api_key or os.environ.get(KEY_VARIABLE))
     load = flags.build(LoadConfig)
     spec = flags.build(SpecConfig)
-    flags.build(SampleConfig)
+    sampling_for(flags.given(SampleConfig), {}, is_chat=True)  # to refuse a bad flag before the model is loaded
     require_rule(spec.verify, generator_class.lesson().rules)
     for package in ("fastapi", "uvicorn"):
         need(package, "serve", "the server")
@@ -49,7 +53,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
         generator = generator_class.load(**asdict(replace(load, ckpt=name)))
         public_name = Path(name).name if Path(name).expanduser().exists() else name  # clients need not see our folders
         address, port = listener.getsockname()[:2]
-        service = Service(generator, public_name, cfg, flags.given(SampleConfig), spec, is_local(address))
+        service = Service(generator, public_name, cfg, flags.given(SampleConfig), spec)
         note_model(name, generator)
         note(f"serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         serve(service, listener)

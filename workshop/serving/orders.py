@@ -1,85 +1,122 @@
 """From a request's body to the prompts and options of its choices, within the server's limits."""
 
 import secrets
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from config import SampleConfig, UserError
-from dataio.prompts import RESERVED, tokenise_prompt
+from config import CHAT_TOKENS, SampleConfig, UserError
+from dataio.chat_template import options_read, render
+from dataio.messages import plain
+from dataio.prompts import RESERVED, pieces, tokenise_prompt
 from workshop.runtime.generator import BaseGenerator
+from workshop.serving.echo import Echo, echo_of
 from workshop.serving.protocol import Body, ChatBody, CompletionBody, Refusal
 
 MOST_CHOICES = 64  # prompts times n
-CHAT_TOKENS = 1024  # the limits of a request that gives none
-COMPLETION_TOKENS = 16
+COMPLETION_TOKENS = 16  # OpenAI's limit for a completion that gives none
 
 
 class Orders(NamedTuple):
+    body: Body
     prompts: list[list[int]]
     options: dict[str, Any]
-    echoed: list[str] | None = None  # for each prompt, the text that goes before its completion
+    echoes: list[Echo] | None = None  # for each prompt, the text that goes before its completion
 
 
-def sampling_of(body: Body, limit: int | None, default_limit: int, flags: dict[str, Any]) -> dict[str, Any]:
-    """The request's own settings over the server's flags. With a seed from neither, each request has a new one."""
-    options = {"max_new_tokens": default_limit, "seed": secrets.randbits(63), **flags, **body.sampling()}
-    if limit is not None:
-        options["max_new_tokens"] = limit
-    if body.seed is not None:
-        options["seed"] = body.seed % 2**64
-    if body.min_tokens is None:
-        options["min_tokens"] = min(options.get("min_tokens", 0), options["max_new_tokens"])
-    elif body.min_tokens > options["max_new_tokens"]:
-        raise Refusal(400, "min_tokens must be at most max_tokens", "min_tokens")
-    return asdict(SampleConfig(**options))
-
-
-def tokens_of(
-    prompt: Any, field: str, generator: BaseGenerator, limit: int, template_options: dict[str, Any] | None = None
-) -> list[int]:
-    try:
-        ids = tokenise_prompt(prompt, generator.tokenizer, template_options)
-    except UserError as error:
-        raise Refusal(400, f"{field}: {error}", field) from None
-    if len(ids) + min(1, limit) > generator.context:
-        message = f"the prompt has {len(ids):,} tokens and this model's context holds {generator.context:,}; shorten it"
-        raise Refusal(400, message, field, "context_length_exceeded")
-    return ids
-
-
-def completion_orders(body: CompletionBody, generator: BaseGenerator, flags: dict[str, Any]) -> Orders:
-    options = sampling_of(body, body.max_tokens, COMPLETION_TOKENS, flags)
-    if body.logprobs is not None:
-        options |= {"logprobs": True, "top_logprobs": body.logprobs, "echo": bool(body.echo)}
-    if body.prompt == []:
-        raise Refusal(400, "prompt is an empty list; give a text or some tokens", "prompt")
-    is_one = isinstance(body.prompt, str) or all(isinstance(each, int) for each in body.prompt)
-    given: list[Any] = [body.prompt] if is_one else list(body.prompt)
-    if len(given) * (body.n or 1) > MOST_CHOICES:
-        raise Refusal(400, f"the number of prompts times n must be at most {MOST_CHOICES}", "prompt")
-    prompts = [tokens_of(prompt, "prompt", generator, options["max_new_tokens"]) for prompt in given]
-    if not body.echo:
-        return Orders(prompts, options)
-    return Orders(
-        prompts, options, [each if isinstance(each, str) else generator.tokenizer.decode(each) for each in given]
-    )
-
-
-def chat_orders(body: ChatBody, generator: BaseGenerator, flags: dict[str, Any]) -> Orders:
-    if not generator.tokenizer.chat_template:
-        raise Refusal(400, "this model has no chat template, and only continues text; use /v1/completions", "messages")
-    if body.top_logprobs and not body.logprobs:
-        raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    options = sampling_of(body, limit, CHAT_TOKENS, flags)
-    options |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
-
-    template_options = dict(body.chat_template_kwargs or {})
-    for name in sorted(template_options.keys() & set(RESERVED)):
+def for_template(options: dict[str, Any], read: set[str]) -> dict[str, Any]:
+    """Unless `reasoning_effort` is among the names that the template reads, "none" turns its thinking off."""
+    for name in sorted(options.keys() & set(RESERVED)):
         raise Refusal(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-    template_options |= body.model_dump(include={"continue_final_message", "add_generation_prompt"}, exclude_none=True)
-    messages = []
-    for message in body.messages:
-        plain = message.model_dump(include={"role", "content", "reasoning_content"}, exclude_none=True)
-        messages.append({"content": ""} | plain)
-    return Orders([tokens_of(messages, "messages", generator, options["max_new_tokens"], template_options)], options)
+    if "reasoning_effort" not in options.keys() - read:
+        return options
+    if options["reasoning_effort"] != "none":
+        message = 'this model has no levels of reasoning_effort; give "none", or limit it with think_budget'
+        raise Refusal(400, message, "reasoning_effort", "unsupported_parameter")
+    return {name: value for name, value in options.items() if name != "reasoning_effort"} | {"enable_thinking": False}
+
+
+@dataclass
+class OrderDesk:
+    """Takes the orders. `flags` and `template_options` are the server's own, which a request may override."""
+
+    generator: BaseGenerator
+    flags: dict[str, Any]
+    template_options: dict[str, Any]
+    most_rows: int
+
+    def completion_orders(self, body: CompletionBody) -> Orders:
+        options = self.sampling(body, body.max_tokens, COMPLETION_TOKENS)
+        if body.logprobs is not None:
+            options |= {"logprobs": True, "top_logprobs": body.logprobs, "echo": bool(body.echo)}
+        if body.prompt == []:
+            raise Refusal(400, "prompt is an empty list; give a text or some tokens", "prompt")
+        is_one = isinstance(body.prompt, str) or all(isinstance(each, int) for each in body.prompt)
+        given: list[Any] = [body.prompt] if is_one else list(body.prompt)
+        if len(given) * (body.n or 1) > MOST_CHOICES:
+            raise Refusal(400, f"the number of prompts times n must be at most {MOST_CHOICES}", "prompt")
+        prompts = [self.tokens(prompt, "prompt", options["max_new_tokens"] == 0, {}) for prompt in given]
+        if not body.echo:
+            return Orders(body, prompts, options)
+        echoes = [echo_of(prompt, ids, self.generator.tokenizer) for prompt, ids in zip(given, prompts, strict=True)]
+        return Orders(body, prompts, options, echoes)
+
+    def chat_orders(self, body: ChatBody) -> Orders:
+        tokenizer = self.generator.tokenizer
+        if not tokenizer.chat_template:
+            message = "this model has no chat template, and only continues text; use /v1/completions"
+            raise Refusal(400, message, "messages")
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+
+        read = options_read(tokenizer.chat_template)
+        template_options = for_template(self.template_options, read) | for_template(body.template_options(), read)
+        must_not_think = "enable_thinking" not in read and not template_options.pop("enable_thinking", True)
+
+        messages = [message.for_template() for message in body.messages]
+        ids = self.tokens(messages, "messages", limit == 0, template_options)
+        options = self.sampling(body, limit, max(1, min(CHAT_TOKENS, self.most_rows - len(ids))))
+        options |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
+        start = self.flags.get("think_start", SampleConfig.think_start).strip()
+        if must_not_think and (start in tokenizer.chat_template or tokenizer.inner.token_to_id(start) is not None):
+            options["think_budget"] = 0  # it thinks, and its template has no switch
+        return Orders(body, [ids], options)
+
+    def sampling(self, body: Body, limit: int | None, default_limit: int) -> dict[str, Any]:
+        """The request's own settings over the server's flags. With a seed from neither, each request has a new one."""
+        given = {"max_new_tokens": default_limit, "seed": secrets.randbits(63), **self.flags, **body.sampling()}
+        if limit is not None:
+            given["max_new_tokens"] = limit
+        if body.seed is not None:
+            given["seed"] = body.seed % 2**64
+        if body.min_tokens is None:
+            given["min_tokens"] = min(given.get("min_tokens", 0), given["max_new_tokens"])
+        elif body.min_tokens > given["max_new_tokens"]:
+            raise Refusal(400, "min_tokens must be at most max_tokens", "min_tokens")
+        return asdict(self.generator.sampling(given))
+
+    def tokens(self, prompt: Any, field: str, only_scored: bool, template_options: dict[str, Any]) -> list[int]:
+        context = self.generator.context
+        try:
+            is_hopeless = self.is_far_too_long(prompt, template_options)
+            ids = [] if is_hopeless else tokenise_prompt(prompt, self.generator.tokenizer, template_options)
+        except UserError as error:
+            raise Refusal(400, f"{field}: {error}", field) from None
+        if is_hopeless or len(ids) + (not only_scored) > context:
+            count = f"over {context:,}" if is_hopeless else f"{len(ids):,}"
+            message = f"the prompt has {count} tokens and this model's context holds {context:,}; shorten it"
+            raise Refusal(400, message, field, "context_length_exceeded")
+        return ids
+
+    def is_far_too_long(self, prompt: Any, template_options: dict[str, Any]) -> bool:
+        """The tokenizer stops every other thread while it works. So it gets small pieces, until they are too many."""
+        tokenizer = self.generator.tokenizer
+        if isinstance(prompt, str):
+            counts = (len(tokenizer.encode(piece)) for piece in pieces(prompt))
+        elif prompt and isinstance(prompt[0], dict):
+            text = render(tokenizer.chat_template or "", [*map(plain, prompt)], tokenizer.named, **template_options)
+            counts = (len(tokenizer.encode_rendered(piece)) for piece in pieces(text))
+        else:
+            return False
+        return any(total > 2 * self.generator.context for total in accumulate(counts))

@@ -6,17 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from config import MAX_DRAFTS
+from dataio.prompts import ChatPrompt
 from support.console import note
 from support.settings import printable
+from workshop.models.growing_cache import rows_for
 from workshop.runtime.completion import Completion
 from workshop.runtime.generator import BaseGenerator
-from workshop.runtime.prefix_cache import room_to_grow
 from workshop.runtime.prefix_pool import PrefixPool
+from workshop.runtime.request import Request
 from workshop.runtime.scheduler import Scheduler
+from workshop.runtime.thoughts import ThoughtSplitter, starts_in_thought
+from workshop.serving.memory import can_all_finish
 from workshop.serving.protocol import Refusal
 
 MOST_WAITING = 256  # choices
 MOST_KEPT = 64  # finished requests whose caches are kept
+RESERVED_AHEAD = 64  # rows, so that the budget is not worked out anew for each token
 
 
 class Progress(NamedTuple):
@@ -24,6 +30,7 @@ class Progress(NamedTuple):
 
     choice: "Choice"
     n_chunks: int
+    n_thoughts: int
     n_tokens: int
     finished: bool
 
@@ -39,21 +46,10 @@ class Choice:
     streams: bool
     report: Callable[[Progress | Refusal], object]
     completion: Completion | None = None
+    request: Request | None = None  # while it runs
+    rows: int = 0  # of the budget, which its caches may take
     reported: int = 0  # tokens
     cancelled: bool = False
-
-
-def bytes_per_token(generator: BaseGenerator, speculative: bool) -> int:
-    """In the caches of one request: the target's, any drafter's, and the states that are kept for a drafter."""
-    cfg = generator.target_engine.cfg
-    caches = [generator.target_engine.new_cache(1)]
-    states = 0
-    if speculative:
-        caches += [model.new_cache(1) for model in generator.draft_models.values()]
-        caches += [generator.target_engine.new_cache(1, mtp=True) for _ in range(cfg.n_mtp)]
-        taps = [len(getattr(model, "taps", ())) for model in generator.draft_models.values()]
-        states = 4 * cfg.dim * max([1, *taps])
-    return states + sum(cache.rows.nbytes // cache.rows.shape[-2] for cache in caches)
 
 
 class Worker(threading.Thread):
@@ -64,18 +60,17 @@ class Worker(threading.Thread):
         self.parallel = parallel
         self.most_rows = most_rows
         self.scheduler = Scheduler(generator.target_engine)
-        self.pool = PrefixPool(generator.target_engine)
+        self.pool = PrefixPool(generator.target_engine, MOST_KEPT)
         self.waiting: deque[Choice] = deque()
         self.running: list[Choice] = []
         self.changed = threading.Condition()  # guards `waiting` and `closing`
         self.closing = False
 
-    def rows_for(self, choice: Choice) -> int:
-        context = self.generator.context
-        return room_to_grow(min(context, len(choice.prompt) + choice.options["max_new_tokens"]), context)
+    def capacity(self, choice: Choice) -> int:
+        return min(self.generator.context, len(choice.prompt) + choice.options["max_new_tokens"])
 
     def submit(self, choices: list[Choice]) -> None:
-        if max(map(self.rows_for, choices)) > self.most_rows:
+        if max(map(self.capacity, choices)) > self.most_rows:
             message = "this request's cache would not fit the server's --cache-memory; shorten it or lower max_tokens"
             raise Refusal(400, message, "max_tokens", "context_length_exceeded")
         with self.changed:
@@ -95,7 +90,8 @@ class Worker(threading.Thread):
     def run(self) -> None:
         try:
             while not self.closing:
-                while choice := self.next_that_fits():
+                has_room = self.let_caches_grow()
+                while has_room and (choice := self.next_that_fits()):
                     self.start_choice(choice)
                 self.scheduler.step()
                 self.running = [choice for choice in self.running if self.goes_on(choice)]
@@ -106,23 +102,49 @@ class Worker(threading.Thread):
             for choice in (*self.running, *self.waiting):
                 choice.report(Refusal(503, "the server is shutting down"))
 
+    def reserve(self, choice: Choice) -> bool:
+        """The rows that its next pass may take. They are refused if some running choice might then never finish."""
+        length = len(choice.prompt) + (len(choice.completion.ids) if choice.completion else 0)
+        if choice.rows >= rows_for(length + MAX_DRAFTS, self.capacity(choice)):
+            return True
+        rows = rows_for(length + MAX_DRAFTS + RESERVED_AHEAD, self.capacity(choice))
+        others = [(other.rows, self.capacity(other)) for other in self.running if other is not choice]
+        if not can_all_finish([*others, (rows, self.capacity(choice))], self.most_rows):
+            return False
+        choice.rows = rows
+        self.pool.spare_rows = self.most_rows - rows - sum(held for held, _ in others)
+        return True
+
+    def let_caches_grow(self) -> bool:
+        """Returns whether every running choice could."""
+        requests = [(choice, choice.request) for choice in self.running if choice.request]
+        for choice, request in requests:
+            rows = choice.rows
+            request.paused = not self.reserve(choice)
+            if choice.rows > rows:
+                self.pool.trim()
+        return not any(request.paused for _, request in requests)
+
     def next_that_fits(self) -> Choice | None:
         with self.changed:
             while self.waiting and self.waiting[0].cancelled:
                 self.waiting.popleft()
             if not self.waiting or len(self.running) >= self.parallel:
                 return None
-            fits = self.pool.rows(idle=False) + self.rows_for(self.waiting[0]) <= self.most_rows
-            return self.waiting.popleft() if fits else None
+            return self.waiting.popleft() if self.reserve(self.waiting[0]) else None
 
     def start_choice(self, choice: Choice) -> None:
-        self.pool.trim(MOST_KEPT, self.most_rows - self.pool.rows(idle=False) - self.rows_for(choice))
         try:
             request = self.generator.request(choice.prompt, choice.sample, prefix=self.pool, **choice.options)
+            completion = request.completion
+            if isinstance(choice.prompt, ChatPrompt):
+                thinking = starts_in_thought(choice.prompt, completion.cfg, completion.tokenizer)
+                completion.splitter = ThoughtSplitter(completion.cfg, thinking)
         except Exception as error:
             self.report_failure(choice, error)
             return
-        choice.completion = request.completion
+        choice.request = request
+        choice.completion = completion
         self.scheduler.add(request)
         self.running.append(choice)
 
@@ -135,7 +157,10 @@ class Worker(threading.Thread):
             self.report_failure(choice, completion.error)
         elif completion.finish_reason or (choice.streams and len(completion.ids) > choice.reported):
             choice.reported = len(completion.ids)
-            choice.report(Progress(choice, len(completion.chunks), choice.reported, bool(completion.finish_reason)))
+            counts = (len(completion.chunks), len(completion.thoughts), choice.reported)
+            choice.report(Progress(choice, *counts, bool(completion.finish_reason)))
+        if completion.finish_reason:
+            choice.request = None  # a slow client must not keep its caches alive
         return not completion.finish_reason
 
     def report_failure(self, choice: Choice, error: Exception) -> None:

@@ -1,6 +1,7 @@
 """A conversation on a terminal."""
 
 import re
+import reprlib
 from collections.abc import Callable
 
 from prompt_toolkit import PromptSession
@@ -13,13 +14,19 @@ from workshop.runtime.completion import Completion
 from workshop.terminal.display import summary
 from workshop.terminal.prompts import joined, read_prompt
 
-KEYS = "Ctrl-C stops an answer, /read FILE adds a file to a message, /clear starts again, /exit or Ctrl-D leaves"
+HELP = """\
+/read FILE  adds a text file to your next message
+/clear      starts again, with the same system message
+/help       shows this list
+/exit       leaves, as Ctrl-D does
+Ctrl-C stops an answer. To send a message that looks like a command, put a space before it."""
+COMMAND = re.compile(r"/[A-Za-z?]+(?!\S)")  # which a path such as /usr/bin is not
 
 
 def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
     session: PromptSession[str] = PromptSession(">>> ")  # its history stays in memory
     files: list[str] = []  # the texts that wait for the next message
-    note(KEYS)
+    note("/help lists the commands, Ctrl-C stops an answer, and Ctrl-D leaves")
     while True:
         try:
             line = session.prompt()
@@ -30,10 +37,13 @@ def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
                 chat.clear()
                 files.clear()
                 note("the conversation is cleared")
+            elif line.strip() == "/help":
+                note(HELP)
             elif command == "/read":
                 files.append(read_file(argument.strip()))
             elif line.strip():
-                require(not re.fullmatch(r"/[a-z?]+", line.strip()), f"{line.strip()} is no command; {KEYS}")
+                remedy = "/help lists them, and a space before it makes it a message"
+                require(not COMMAND.match(line), f"{reprlib.repr(line)} is no command; {remedy}")
                 message = joined(line, *files)
                 files.clear()  # also if the message is refused, as they may be what makes it too long
                 take_turn(chat, message, output)

@@ -8,12 +8,15 @@ from support.cli import Flags
 
 from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from dataio.hub_files import is_hugging_face
-from dataio.prompts import opening, parse_template_options
+from dataio.prompts import opening, parse_template_options, tokenise_prompt
 from support.console import note
 from workshop.engines.launcher import Job
 from workshop.models.llama import Llama
 from workshop.models.loading import default_model
 from workshop.runtime.batch import Order
+from workshop.runtime.completion import Completion
+from workshop.runtime.defaults import sampling_for
+from workshop.runtime.fitting import require_room
 from workshop.runtime.generator import BaseGenerator
 from workshop.runtime.user_code import require_rule
 from workshop.terminal.compare import compare
@@ -22,11 +25,12 @@ from workshop.terminal.near_tie import is_near_tie
 from workshop.terminal.prompts import given_prompts, note_hints, opens_chat
 
 
-def command_job(ask: PromptConfig, n_prompts: int, sampling: SampleConfig, spec: SpecConfig) -> Job:
+def command_job(ask: PromptConfig, n_prompts: int, given: dict[str, Any], spec: SpecConfig) -> Job:
     if opens_chat(ask):  # ten answers are worth compiling for with a large model, and not with a small one
         return Job(requests=10, tokens=SampleConfig.max_new_tokens)
     large_drafter = spec.draft is not None and is_hugging_face(spec.draft)
-    return Job(max(1, n_prompts) * ask.num_samples, sampling.max_new_tokens, prefers_model_py=not large_drafter)
+    tokens = given.get("max_new_tokens", SampleConfig.max_new_tokens)  # a chat answer may have more, but seldom does
+    return Job(max(1, n_prompts) * ask.num_samples, tokens, prefers_model_py=not large_drafter)
 
 
 def note_model(name: str, generator: BaseGenerator) -> None:
@@ -42,11 +46,19 @@ def note_draft_hint(spec: SpecConfig, generator: BaseGenerator) -> None:
         )
 
 
+def again(generator: BaseGenerator, first: Completion, sample: int, **options: Any) -> Completion:
+    """From the prompt as it was fitted to the context, so that no warning is repeated."""
+    completion = generator.stream(first.prompt_ids, sample, **options)
+    completion.labels = first.labels | completion.labels
+    return completion
+
+
 def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: list[str] | None) -> None:
     flags = Flags(doc, PromptConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
     ask = flags.build(PromptConfig)
     load = flags.build(LoadConfig)
-    sampling = flags.build(SampleConfig)
+    given = flags.given(SampleConfig)
+    sampling = sampling_for(given, {}, ask.chat)  # to refuse a bad flag before the model is loaded
     spec = flags.build(SpecConfig)
     if ask.compare:
         require(spec.verify in (None, "match"), "--compare verifies by the match rule; leave out --verify")
@@ -58,9 +70,9 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     template_options = parse_template_options(ask)
 
     name = load.ckpt or default_model()
-    job = command_job(ask, len(prompts), sampling, spec)
+    job = command_job(ask, len(prompts), given, spec)
     generator = generator_class.load(job=job, **asdict(replace(load, ckpt=name)))
-    options: dict[str, Any] = asdict(sampling) | {"trace": ask.trace, "logprobs": ask.logprobs}
+    options: dict[str, Any] = given | {"trace": ask.trace, "logprobs": ask.logprobs}
 
     if opens_chat(ask):
         from workshop.terminal.chat_prompt import converse  # whose library is slow to import
@@ -71,6 +83,9 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
         converse(chat, partial(output, ask, ""))
         return
 
+    if ask.prompt and ask.prompt_file and not ask.chat:  # keeping only the end would lose the instruction
+        for text in prompts:
+            require_room(tokenise_prompt(text, generator.tokenizer), generator.context, "--prompt with --prompt-file")
     prompts = prompts or [generator.checkpoint["prompt"]]
     options["template_options"] = template_options
     requests = [[*opening(ask.system), {"role": "user", "content": text}] if ask.chat else text for text in prompts]
@@ -84,7 +99,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
             note_hints(ask, generator.tokenizer)
             note_draft_hint(spec, generator)
         if ask.compare:
-            plain = partial(generator.stream, completion.prompt_ids, sample, **options | {"template_options": None})
+            plain = partial(again, generator, completion, sample, **options | {"template_options": None})
             speculative = partial(plain, **asdict(spec))
             one_draft = partial(speculative, draft_length=1)
             near_tie = partial(is_near_tie, generator, plain, speculative, sample)

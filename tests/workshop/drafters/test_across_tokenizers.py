@@ -1,7 +1,5 @@
 """Drafting across tokenizers. A fault here would mostly leave the text right, so these look at the drafts too."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 import tokenizers
@@ -9,7 +7,6 @@ import torch
 
 from dataio import checkpoint
 from dataio.bpe import BYTE_OF, END_OF_TEXT, Tokenizer, train_tokenizer
-from dataio.hub_tokenizer import HubTokenizer
 from dataio.prompts import tokenise_prompt
 from generate import Generator
 from workshop.checking.toys import TableModel, random_table
@@ -18,6 +15,7 @@ from workshop.drafters.retokenise import Transcript
 
 from helpers.common import ENGINES, EOS, ODD, byte_tokenizer, complete, generator_for, outcome, random_model
 from helpers.rounds import PENALTIES, largest_error
+from helpers.sentencepiece import sentencepiece
 
 SPELL = {byte: char for char, byte in BYTE_OF.items()}
 
@@ -38,20 +36,6 @@ def merging(*merges, alphabet=None, added=(), template=None):
     tokenizer = Tokenizer(inner)
     tokenizer.chat_template = template
     return tokenizer
-
-
-@cache
-def sentencepiece():
-    """As Llama 2's: a start token, a space before every text, and bytes for what the vocabulary lacks."""
-    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab,", "▁a", "▁b", "ab"]
-    merges = [("▁", "a"), ("▁", "b"), ("a", "b")]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, merges, byte_fallback=True))
-    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
-    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    inner.add_special_tokens(names[:3])
-    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    return HubTokenizer(inner.to_str(), {"bos_token": "<s>", "eos_token": "</s>"}, [], "")
 
 
 def spelt(tokenizer, tokens):
@@ -222,11 +206,12 @@ def test_the_drafters_logits_are_those_of_a_fresh_pass_over_its_own_tokens(monke
         return asked[-1][1]
 
     monkeypatch.setattr(Reader, "choices", noting)
+    monkeypatch.setattr("workshop.models.growing_cache.HEADROOM", 4)  # so that its cache grows on the way
     runner = Generator(model, BA, "cpu", engine=engine).target_engine
     generator = across(random_table(AB.vocab_size, seed=0, context=900), AB, runner, BA)
-    prompt = [1, 3] * 250 + [4, 4, 1]  # and the drafter's cache must grow past 512 rows on the way
+    prompt = [1, 3] * 250 + [4, 4, 1]
     complete(generator, prompt, draft="other", draft_length=3, max_new_tokens=24, min_tokens=24)
-    assert len(asked[0][0]) < 512 < len(asked[-1][0])
+    assert len(asked[0][0]) + 8 < len(asked[-1][0])
     for tokens, found in asked[::3]:
         expected = model.forward_trunk(torch.tensor([tokens]), n_logits=1)[1][0, 0].softmax(0)
         np.testing.assert_allclose(list(found.values()), expected[list(found)], atol=1e-4)

@@ -79,7 +79,7 @@ def test_the_three_benchmarks_from_local_files(run, capsys):
     write("data/mtbench/question.jsonl", {"turns": ["Hi", "Again"]})
     write("data/humaneval/HumanEval.jsonl.gz", {"task_id": "HumanEval/0", "prompt": "def f():\n"})
     (result,) = run("--benchmarks gsm8k mtbench humaneval --ignore-eos")
-    assert [result["gsm8k"][key] for key in ("num_samples", "num_too_long", "accuracy")] == [1, 1, 0]
+    assert [result["gsm8k"][key] for key in ("num_samples", "num_too_long", "accuracy")] == [1, 1, None]
     assert "1 prompt(s) did not fit" in capsys.readouterr().err
     assert (result["mtbench"]["num_samples"], result["mtbench"]["total_tokens"]) == (1, 16)
     sample = json.loads(next(Path("results").glob("*-humaneval.jsonl")).read_text())
@@ -164,8 +164,8 @@ def test_reasoning_that_the_template_opened_is_no_answer_until_it_is_closed(open
     tokenizer = train_tokenizer([], 257)
     tokenizer.chat_template = "{{ messages[-1].content }}" + opening
     ids = tokenizer.encode_chat([{"role": "user", "content": "3 + 4?"}])
-    generator = generator_for(reciting(tokenizer.encode(text), 257, len(ids)), tokenizer)
-    turn = race.timed_turn(generator, ids, 0, {"temperature": 0, "max_new_tokens": len(text)})
+    generator = generator_for(reciting([*tokenizer.encode(text), 0], 257, len(ids)), tokenizer)
+    turn = race.timed_turn(generator, ids, 0, {"temperature": 0})
     assert turn["text"] == text
     assert scoring.accuracy([[turn]], ["#### 7"], ("<think>", " Time is up.</think>")) == accuracy
 

@@ -19,9 +19,20 @@ from dataio.chat_template import CHAT_TEMPLATE
 from decoding.probabilities import probabilities
 from model import Cache
 from workshop.engines.compiled import Compiled
+from workshop.models.growing_cache import GrowingCache
 from workshop.runtime.batch import Order
 
-from helpers.common import ENGINES, ODD, ROOT, UNFILTERED, block_network, generator_for, random_llama, random_model
+from helpers.common import (
+    ENGINES,
+    ODD,
+    ROOT,
+    UNFILTERED,
+    block_network,
+    generator_for,
+    random_llama,
+    random_model,
+    reciting,
+)
 from helpers.processes import Terminal
 
 SHAPE = replace(ODD, vocab_size=257, max_seq_len=300)
@@ -133,16 +144,18 @@ def test_a_late_turn_computes_no_more_rows_than_an_early_one(kind, monkeypatch):
     chat, claims, claim = generator.chat(**options), [], Cache.claim
 
     def counted(cache, count):
-        if "mtp" not in kind or cache is chat.prefix.cache:  # an MTP module, which is one layer, reads the text again
+        if (
+            "mtp" not in kind or cache is chat.prefix.cache.inner
+        ):  # an MTP module, which is one layer, reads the text again
             claims.append(count)
         return claim(cache, count)
 
     monkeypatch.setattr(Cache, "claim", counted)
-    for _ in range(10):  # the caches are outgrown three times on the way
+    for _ in range(10):  # each turn outgrows the caches
         claims.clear()
         meta = chat.send("Hi").finish()
         assert max(claims) <= 18  # one turn's tokens
-    assert meta["cached_tokens"] > 150 and chat.prefix.cache.rows.shape[-2] == 256
+    assert meta["cached_tokens"] > 150 and chat.prefix.cache.rows.shape[-2] == len(meta["prompt_ids"]) + 12
 
 
 @every_engine
@@ -184,6 +197,20 @@ def test_after_ctrl_c_in_the_middle_of_a_step(kind, engine, monkeypatch):
         meta = send_and_check(chat, "On", generator, options, drafted)
         assert meta["cached_tokens"] >= answer.meta["cached_tokens"] > 0
         assert answer.finish()["finish_reason"] == "interrupted"
+
+
+@every_kind
+@every_engine
+def test_caches_grow_with_the_answer_and_change_nothing_in_it(kind, engine, monkeypatch):
+    generator, options, _ = pair(kind, engine, monkeypatch)
+    expected = generator.stream("Hi", **options).finish()
+    sizes, resize = [], GrowingCache.resize
+    monkeypatch.setattr(GrowingCache, "resize", lambda cache, size: sizes.append(size) or resize(cache, size))
+    monkeypatch.setattr("workshop.models.growing_cache.HEADROOM", 2)
+    for meta in (generator.stream("Hi", **options).finish(), *generator.generate_many(["Hi"], **options)):
+        assert all(meta[key] == expected[key] for key in ("ids", "drafted", "accepted"))
+        assert meta["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
+    assert min(sizes) < 15
 
 
 def test_a_full_context_drops_whole_turns_and_keeps_the_system_message(monkeypatch, capsys):
@@ -244,16 +271,23 @@ def test_fitting_a_long_history_takes_little_memory():
     assert peak < 50e6 and spelt(prompt).startswith("sBe|ua|aa|")
 
 
-@pytest.mark.parametrize("system", ["Be", "B" * 40])
-def test_a_chat_prompt_that_is_too_long_keeps_its_system_message_and_its_headers(system, capsys):
+def test_a_chat_prompt_that_is_too_long_loses_whole_turns_and_never_part_of_a_message(capsys):
     generator = generator_for(random_model(SHAPE), chat_tokenizer(), max_seq_len=100)
-    old = [{"role": "user", "content": "old"}, {"role": "assistant", "content": "older"}]
-    messages = [{"role": "system", "content": system}, *old, {"role": "user", "content": "x" * 500 + "end"}]
-    meta = generator.stream(messages, max_new_tokens=99).finish()
-    assert re.fullmatch(rf"s{system}\|ux+end\|a", spelt(meta["prompt_ids"])) and meta["tokens"]
-    assert "with the system message" in capsys.readouterr().err
-    with pytest.raises(UserError, match="system message and the chat template fill"):
-        generator.stream([{"role": "system", "content": "B" * 99}, *messages[1:]])
+    system, question = {"role": "system", "content": "Be"}, {"role": "user", "content": "x" * 80}
+    old = [{"role": "user", "content": "old"}, {"role": "assistant", "content": "older" * 4}]
+    meta = generator.stream([system, *old, question]).finish()
+    assert spelt(meta["prompt_ids"]) == f"sBe|u{'x' * 80}|a" and meta["dropped_tokens"] == 27
+    assert "1 of 1 turns were dropped" in capsys.readouterr().err
+    for messages in ([system, *old, question | {"content": "x" * 500}], [system | {"content": "B" * 99}, question]):
+        with pytest.raises(UserError, match="the context holds 100; shorten it"):
+            generator.stream(messages)
+
+
+def test_with_no_limit_a_chat_keeps_its_turns_until_the_context_is_mostly_full():
+    model = reciting([0], 257)
+    model.cfg.max_seq_len = 1000
+    chat = generator_for(model, chat_tokenizer()).chat()
+    assert [len(chat.send("x" * 235).finish()["prompt_ids"]) for _ in range(4)] == [238, 477, 716, 477]
 
 
 @pytest.mark.parametrize(
@@ -319,10 +353,12 @@ def test_editing_history_commands_and_mistakes_on_a_terminal(terminal):
     assert "Ctrl-D" in screen.type("")
     assert spelt(screen.ask("i 雨\x01H\r")) == "sBe|uHi 雨|a"  # Ctrl-A goes to the start of the line
     assert re.fullmatch(r"sBe\|uHi 雨\|a.+\|uHi 雨!\|a", spelt(screen.ask("\x1b[A!\r")), re.DOTALL)  # the up arrow
-    assert "no command" in screen.type("/typo\r")
+    assert "no command" in screen.type("/typo\r") and "no command" in screen.type("/save x\r")
+    assert "/clear " in screen.type("/help\r")
     assert "shorten it" in screen.type("x" * 300 + "\r", "system message") + screen.type("")
     assert "cleared" in screen.type("/clear\r")
     assert spelt(screen.ask("/usr/bin?\r")) == "sBe|u/usr/bin?|a"
+    assert spelt(screen.ask(" /save x\r")).endswith("|u /save x|a")
     Path("my notes.md").write_bytes("雨\r\n".encode("utf-16"))
     assert "No such file" in screen.type("/read missing.md\r")
     assert "will follow" in screen.type("/read 'my notes.md'\r")

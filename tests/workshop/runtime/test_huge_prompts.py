@@ -3,7 +3,6 @@
 import gzip
 import os
 import tracemalloc
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from dataio import prompts
 from dataio.bpe import Tokenizer
 from workshop.evaluation import prompt_sets
 
+from helpers.common import byte_tokenizer, generator_for, reciting
 from helpers.data_files import chat_tokenizer
 
 
@@ -64,9 +64,11 @@ def test_one_huge_prompt_is_counted_as_too_long_without_being_tokenised(small_ch
         generate.main(["--ckpt", small_checkpoint, "--prompt-file", "one.txt"])
 
 
-def test_a_huge_text_or_message_keeps_its_last_whole_characters(monkeypatch, capsys):
-    monkeypatch.setattr(prompts, "MAX_TOKENISED", 8)
-    tokenise = partial(prompts.tokenise_prompt, tokenizer=chat_tokenizer())
-    assert tokenise("那年冬天") == tokenise("冬天")
-    assert tokenise([{"role": "user", "content": "那年冬天"}]) == tokenise([{"role": "user", "content": "冬天"}])
-    assert capsys.readouterr().err.count("has 12 bytes; reading only its last 8") == 2
+def test_a_huge_text_keeps_its_last_whole_characters_and_a_huge_message_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(prompts, "MAX_TOKENISED", 12)
+    generator = generator_for(reciting([0], 257), byte_tokenizer())
+    meta = generator.stream("那年的冬天").finish()
+    assert byte_tokenizer().decode(meta["prompt_ids"]) == "年的冬天" and meta["dropped_tokens"] == 3
+    assert "has 15 bytes; reading only its last 12" in capsys.readouterr().err
+    with pytest.raises(UserError, match="over 12 bytes; shorten it"):
+        prompts.tokenise_prompt([{"role": "user", "content": "那年的冬天"}], chat_tokenizer())

@@ -1,90 +1,31 @@
-"""A real server on a free port of this machine, with OpenAI's own client."""
+"""The server's answers, refusals and accidents."""
 
-import copy
-import http.client
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
 import serve
-from config import SampleConfig, ServeConfig, SpecConfig, UserError
-from dataio.chat_template import CHAT_TEMPLATE
+from config import SampleConfig, SpecConfig, UserError
 from workshop.runtime.thoughts import ThoughtSplitter
-from workshop.serving.command import KEY_VARIABLE, listen
+from workshop.serving.command import KEY_VARIABLE
 
 from helpers.common import ODD, ROOT, byte_tokenizer, generator_for, random_model, reciting
+from helpers.server import HI, chat_tokenizer, openai, serving, until
 
-pytest.importorskip("fastapi")
-openai = pytest.importorskip("openai")
-
+# isort: split
 from workshop.serving import worker
-from workshop.serving.app import (
-    MOST_BODY,
-    Service,
-    new_server,
-)
+from workshop.serving.app import MOST_BODY
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
-HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 10**6, "extra_body": {"ignore_eos": True}}
-
-
-def chat_tokenizer(template=CHAT_TEMPLATE):
-    tokenizer = copy.copy(byte_tokenizer())
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-class Running:
-    def __init__(self, service, port):
-        self.generator, self.worker, self.port = service.generator, service.worker, port
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="secret", max_retries=0, timeout=60)
-
-    def send(self, body, route="completions", method="POST", **headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        connection.request(method, f"/v1/{route}", data, {"Content-Type": "application/json"} | headers)
-        return connection
-
-    def raw(self, *arguments, **headers):
-        response = self.send(*arguments, **headers).getresponse()
-        return response.status, response.read().decode()
-
-    def complete(self, **options):
-        return self.client.completions.create(**{"model": "m", "prompt": "abc"} | options)
-
-    def chat(self, **options):
-        return self.client.chat.completions.create(**{"model": "m", "messages": HI, "max_tokens": 8} | options)
-
-    def solo(self, prompt="abc", sample=0, **options):
-        return self.generator.stream(prompt, sample, **{"max_new_tokens": 16} | options).finish()
-
-
-@contextmanager
-def serving(generator=None, flags=None, spec=None, **options):
-    model = random_model(ODD, vocab_size=257, max_seq_len=options.pop("context", 200))
-    generator = generator or generator_for(model, chat_tokenizer())
-    service = Service(generator, "tiny", ServeConfig(**options), flags or {}, spec or SpecConfig(), is_local=True)
-    server = new_server(service)
-    with listen(ServeConfig(port=0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            yield Running(service, listener.getsockname()[1])
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -93,18 +34,14 @@ def server():
         yield running
 
 
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 # ---- Answers -----------------------------------------------------------------------------------
 
 
 def test_the_model_is_listed(server):
     assert [model.id for model in server.client.models.list()] == ["tiny"] == [server.client.models.retrieve("tiny").id]
+    assert (
+        server.client.models.list().data[0].max_model_len == server.client.models.retrieve("tiny").context_length == 200
+    )
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("other")
 
@@ -143,9 +80,10 @@ def test_the_framing_of_a_stream(server):
     *events, done, end = text.split("\n\n")
     *chunks, last = (json.loads(event.removeprefix("data: ")) for event in events)
     assert (status, done, end) == (200, "data: [DONE]", "")
-    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, "length"]
-    assert [chunk["choices"][0]["delta"].get("role") for chunk in chunks] == ["assistant", None]
-    assert [chunk["usage"] for chunk in chunks] == [None] * 2 and last["choices"] == []
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None, None, "length"]
+    assert chunks[0]["choices"][0]["delta"] == {"role": "assistant"}
+    assert [chunk["choices"][0]["delta"].get("role") for chunk in chunks[1:]] == [None, None]
+    assert [chunk["usage"] for chunk in chunks] == [None] * 3 and last["choices"] == []
     assert last["usage"]["completion_tokens"] == 2 and len({chunk["id"] for chunk in (*chunks, last)}) == 1
     assert last["object"] == "chat.completion.chunk"
 
@@ -189,7 +127,12 @@ def test_echo_with_no_new_token_scores_the_prompt(server):
 def test_a_chats_log_probabilities_streamed_or_not(server):
     solo = server.solo(HI, seed=2, max_new_tokens=8, logprobs=3)
     options = {"seed": 2, "logprobs": True, "top_logprobs": 3}
-    streamed = [each for chunk in server.chat(**options, stream=True) for each in chunk.choices[0].logprobs.content]
+    with server.client.chat.completions.stream(model="m", messages=HI, max_tokens=8, n=2, **options) as stream:
+        stream.until_done()
+        streamed, second = (choice.logprobs.content for choice in stream.current_completion_snapshot.choices)
+    assert [each.token for each in second] == [
+        each.token for each in server.chat(**options, n=2).choices[1].logprobs.content
+    ]
     for entries in (server.chat(**options).choices[0].logprobs.content, streamed):
         assert [each.logprob for each in entries] == pytest.approx(solo["logprobs"], abs=1e-4)
         assert [each.bytes for each in entries] == [list(byte_tokenizer().spelling(token)) for token in solo["ids"]]
@@ -285,6 +228,8 @@ def test_reasoning_is_split_alike_however_the_text_is_cut():
         ({"n": 17}, "n"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"stop": ["a", ""]}, "stop"),
+        ({"best_of": 3, "n": 2}, "best_of"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"min_tokens": 9, "max_tokens": 2}, "min_tokens"),
         ({"messages": []}, "messages"),
@@ -306,6 +251,18 @@ def test_what_cannot_be_obeyed_gets_a_400_that_names_it(fields, param, server):
 def test_a_value_that_asks_for_nothing_is_no_error(server):
     nothing = {"tools": [], "response_format": {"type": "text"}, "logit_bias": None, "store": False, "user": "me"}
     assert server.chat(extra_body=nothing | {"tool_choice": "none", "top_p": 0, "seed": -1}).choices
+    harmless = {"store": True, "prompt_cache_retention": "24h", "n": 2, "extra_body": {"best_of": 2}}
+    harmless |= {"messages": [HI[0] | {"name": "Ann"}], "stream_options": {"include_obfuscation": True}}
+    assert {chunk.choices[0].index for chunk in server.chat(**harmless, stream=True)} == {0, 1}
+
+
+def test_a_long_list_of_stops(server):
+    text = server.complete(seed=1).choices[0].text
+    stop = next(char for char in text[2:] if char.isalnum())
+    stops = [f"never {number}" for number in range(63)] + [stop]
+    assert server.complete(seed=1, stop=stops).choices[0].text == text.partition(stop)[0]
+    pytest.raises(openai.BadRequestError, server.complete, stop=[*stops, "more"]).match("at most 64 items")
+    pytest.raises(openai.BadRequestError, server.complete, stop="a" * 201).match("at most 200 characters")
 
 
 @pytest.mark.parametrize(
@@ -348,12 +305,16 @@ def test_a_model_with_no_template_says_which_route_to_use():
         pytest.raises(openai.BadRequestError, server.chat).match("use /v1/completions")
 
 
-def test_hosts_and_keys(monkeypatch):
+def test_hosts_and_keys(server, monkeypatch):
+    assert server.raw({"prompt": "a"}, Host="localhost:1")[0] == 200
+    for host in ("example.invalid", "localhost.example.invalid:80", "127.0.0.1.example.invalid"):
+        status, text = server.raw({"prompt": "a"}, Host=host)
+        assert status == 403 and "--api-key" in text
     with serving(api_key="secret") as server:
         key = {"Authorization": "Bearer secret"}
-        assert server.client.models.list().data and server.raw({"prompt": "a"}, Host="localhost:1", **key)[0] == 200
-        for host in ("example.invalid", "localhost.example.invalid:80", "127.0.0.1.example.invalid"):
-            assert server.raw({"prompt": "a"}, Host=host, **key)[0] == 403
+        assert server.client.models.list().data and server.raw({"prompt": "a"}, Host="example.invalid", **key)[0] == 200
+        assert server.raw({"prompt": "a"}, Host="example.invalid")[0] == 401
+        assert server.raw(b"", "/health", "GET") == (200, '{"status":"ok"}')
         for wrong in (
             {},
             {"Authorization": "Bearer secre"},
@@ -392,18 +353,6 @@ def test_a_client_that_hangs_up_stops_its_work_whether_it_runs_or_waits(monkeypa
         stream.close()
         assert server.complete(seed=1).choices[0].text == server.solo(seed=1)["text"]
         assert running.completion.finish_reason == "interrupted" and not any(choice.completion for choice in queued)
-
-
-def test_all_caches_stay_within_their_memory(monkeypatch):
-    per_token = 4 * ODD.n_layers * (ODD.kv_rank + ODD.rope_dim)
-    with serving(cache_memory=(100.5 * per_token) / 1e9) as server:
-        pool, held, step = server.worker.pool, [], server.worker.scheduler.step
-        monkeypatch.setattr(
-            server.worker.scheduler, "step", lambda: held.append(pool.rows(True) + pool.rows(False)) or step()
-        )
-        answer = server.complete(prompt=[f"{letter}bc" for letter in "abcdefgh"], seed=1, max_tokens=20)
-        assert answer.choices[7].text == server.solo("hbc", seed=1, max_new_tokens=20)["text"] and max(held) == 96
-        pytest.raises(openai.BadRequestError, server.complete, max_tokens=99).match("--cache-memory")
 
 
 def test_a_failing_request_gets_an_error_and_harms_no_other(capsys):
