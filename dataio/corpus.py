@@ -11,6 +11,7 @@ from dataio.bpe import END_OF_TEXT
 from dataio.chat_template import Messages
 from dataio.files import NAME_THE_ENCODING, begins_as_utf8, format_of, open_text
 from dataio.layouts import RecordReader
+from dataio.messages import are_messages
 from dataio.records import FORMATS, JSON_LINES, read_records
 from dataio.tables import Damaged
 from support.console import note
@@ -21,6 +22,7 @@ MAX_CONVERSATION = 1_000_000  # characters
 LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 BINARY = (".parquet", ".zst", ".zstd", ".bz2", ".xz")
+REMEDIES = "name one with --text-field, give --question-template and --answer-template, or delete any title above them"
 
 Document = Iterator[str] | Messages
 
@@ -28,9 +30,9 @@ Document = Iterator[str] | Messages
 class Reader:
     """Reads some files' documents as often as needed, and counts the records that it skips on the way."""
 
-    def __init__(self, files: list[Path], cfg: DataConfig) -> None:
+    def __init__(self, files: list[Path], cfg: DataConfig, strict: bool = True) -> None:
         self.cfg = cfg
-        self.records = RecordReader(cfg.text_field)
+        self.records = RecordReader(cfg, strict=strict)
         # One --encoding serves every file, so it is no remedy where some are UTF-8.
         mixed = len(files) > 1 and not cfg.encoding and any(map(begins_as_utf8, files))
         self.remedy = "convert that file to UTF-8, like the others" if mixed else NAME_THE_ENCODING
@@ -56,7 +58,7 @@ class Reader:
         self.left_out = {file for file in tables if os.path.abspath(file) not in named and not self.has_records(file)}
         if self.left_out:
             note(f"skipped {len(self.left_out)} data set(s); to see why, name one in --data: {min(self.left_out)}")
-        self.records = RecordReader(cfg.text_field)  # those trials are not to be counted
+        self.records = RecordReader(cfg, strict=strict)  # those trials are not to be counted
 
     def has_records(self, path: Path) -> bool:
         try:
@@ -70,12 +72,12 @@ class Reader:
         """Each record's text or, if it has none, its conversation."""
         field = self.cfg.text_field
         for where, record in read_records(path, self.records.columns, self.cfg.encoding, self.remedy):
-            fields = record if isinstance(record, dict) else {}
-            content = self.records.read(fields, where, self.cfg.raw)
+            fields = record if isinstance(record, dict) else {"messages": record} if are_messages(record) else {}
+            content = self.records.read(fields, where)
             if content is None:
                 raw = "" if format_of(path) in (*JSON_LINES, ".parquet") else ", or add --raw to read it as plain text"
                 found = f'no text in a field "{field}" (its fields: {", ".join(fields)[:200] or "none"})'
-                raise UserError(f"{where} has {found}; name one with --text-field{raw}")
+                raise UserError(f"{where} has {found}; {REMEDIES}{raw}")
             yield content
 
     def documents(self, path: Path) -> Iterator[Document]:

@@ -1,292 +1,282 @@
-"""One rule for what a record means: `RecordReader.read` turns it into a text or a conversation.
+"""What a record means: a document, a list of messages, or a question with its answer.
 
-Training, distilling and evaluating all use it. Whatever could change what is learned is used, counted in a note, or
-refused by name.
+Training, distilling and evaluating all use `RecordReader.read`. It does not guess: beside a question, a field that
+could carry the task stops the run, and the user's templates then say what is meant.
 """
 
-import json
-import math
 import re
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
-from config import UserError
+from config import DataConfig, require
 from dataio.chat_template import Messages
-from dataio.messages import ROLES, NotText, is_learned, is_list_of, plain
-from dataio.records import parse_json
+from dataio.messages import BARE_PROMPT, NotText, are_messages, is_learned, is_list_of, plain, said
+from dataio.records import as_text, is_empty, parse_json, unpacked
+from dataio.tables import Damaged
+from dataio.templates import RecordTemplate
 from support.settings import printable
 
-# Where several of a group are present, the first counts.
 CONVERSATIONS = ("messages", "conversations")
 SYSTEMS = ("system", "system_prompt")
 QUESTIONS = ("instruction", "prompt", "question", "query")
 CONTEXTS = ("input", "context")
 ANSWERS = ("chosen", "output", "completion", "response", "answer")
-VERDICTS = ("label", "kto_tag")
-FIELDS = (*CONVERSATIONS, *SYSTEMS, "history", *QUESTIONS, *CONTEXTS, *ANSWERS, "rejected", *VERDICTS, "images")
-LEADING = (*CONVERSATIONS, *QUESTIONS, "chosen")  # every layout has one of these
+VOTES = ("label", "kto_tag")
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+LEADING = (*CONVERSATIONS, *QUESTIONS, "chosen")  # every layout but a document has one of these
+FIELDS = (*LEADING, *SYSTEMS, "history", *CONTEXTS, *ANSWERS, "rejected", *VOTES, *MEDIA)
+TASKS = (*QUESTIONS, *CONTEXTS, "choices", "options", "passage", "a")  # "A" is the first of a quiz's columns
+NOT_TASKS = (*CONVERSATIONS, *ANSWERS, "rejected", *MEDIA, "id", "category", "meta", "metadata")
+PACKED = re.compile(r"""\[\s*["'\d[{].*\]|\{\s*["'].*\}""", re.DOTALL)  # a list or an object in a table's cell
+ANSWER_START = "answer_starts_at"  # in the text that distill.py writes: the characters that are its prompt
 # In a message:
 WEIGHTS = ("weight", "train", "loss", "loss_mask")
 REASONINGS = ("reasoning_content", "reasoning", "thinking")
-CALLS = ("tool_calls", "function_call")
 
-UNUSABLE = "conversation(s) with no answer, an empty message, an unknown role, a tool call or an image"
+UNUSABLE = "conversation(s) with no answer, an empty message, an unknown role, a tool call or media"
 MARKED_BAD = "answer(s) marked as bad or unweighted"
 REJECTED = "rejected answer(s), each beside a chosen one"
 REPLACED = "prompt(s) whose answer is a conversation with a prompt of its own"
+YES, NO = ("true", "1", "1.0"), ("false", "0", "0.0")
+MOST_NAMES = 12
+
+Fields = dict[str, Any]  # `left` holds those of a record that are neither empty nor used yet
 
 
-def is_empty(value: object) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
-
-
-def is_false(value: object) -> bool:
-    return str(value).strip().lower() in ("false", "0", "0.0")
-
-
-def as_text(value: object) -> str:
-    """A spreadsheet's 42 and JSON's 42 are the same text. A list or an object is its JSON."""
-    if is_empty(value):
-        return ""
-    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
-    # JSON can spell half of a surrogate pair, which is no character.
-    return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n").replace("\r", "\n")
-
-
-class Fields:
-    """A record or a message, which remembers the fields that were taken from it."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
-        self.taken: set[str] = set()
-
-    def has(self, *names: str) -> bool:
-        return not self.values.keys().isdisjoint(names)
-
-    def take(self, *names: str) -> Any:
-        """The first of these that is not empty."""
-        name = next((name for name in names if not is_empty(self.values.get(name))), None)
-        if name is None:
-            return None
-        self.taken.add(name)
-        return self.values[name]
-
-    def left(self) -> list[str]:
-        return [name for name, value in self.values.items() if name not in self.taken and not is_empty(value)]
+class Verbatim(str):
+    """A text whose white space matters, as that of HumanEval's code does."""
 
 
 class RecordReader:
     """Reads records, and keeps count of what it leaves out."""
 
-    MOST_NAMES = 12
+    def __init__(self, cfg: DataConfig, prompts_only: bool = False, strict: bool = True) -> None:
+        """With `prompts_only`, the last answer is left off, and a last message of the assistant's is to be continued.
 
-    def __init__(self, text_field: str = "text", prompts_only: bool = False) -> None:
-        """With `prompts_only`, a conversation needs no answer, and a bare prompt is kept just as it is."""
-        self.text_field = text_field
+        Only a run that an earlier version began is not `strict`.
+        """
+        require("" not in (cfg.question_template, cfg.answer_template), "a template must not be empty; leave it out")
+        self.cfg = cfg
         self.prompts_only = prompts_only
-        self.may_chat = text_field in ("text", *CONVERSATIONS)
+        self.strict = strict
+        self.question = RecordTemplate(cfg.question_template, "--question-template") if cfg.question_template else None
+        self.answer = RecordTemplate(cfg.answer_template, "--answer-template") if cfg.answer_template else None
+        self.named = {name for template in (self.question, self.answer) if template for name in template.names}
+        self.may_chat = cfg.text_field in ("text", *CONVERSATIONS)
+        self.columns = (cfg.text_field, *self.named, *(FIELDS if self.may_chat else ()))  # all that it may read
         self.skipped: Counter[str] = Counter()
         self.unused: set[str] = set()
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        """All the fields that it may read."""
-        return (self.text_field, *FIELDS) if self.may_chat else (self.text_field,)
+        self.ignored = {*ANSWERS, *VOTES, "rejected"} if prompts_only else set()  # as is to be expected
+        self.wants_answers = bool(self.question or self.answer or cfg.no_chat)
+        require(self.may_chat or not self.wants_answers, "--text-field reads documents, with no question; leave it out")
 
     def would_read(self, fields: Collection[str]) -> bool:
         """Whether these are a data set's. A `label` or an `input` alone is found in all kinds of files."""
-        return self.text_field in fields or (self.may_chat and not set(fields).isdisjoint(LEADING))
+        return not {self.cfg.text_field, *self.named, *(LEADING if self.may_chat else ())}.isdisjoint(fields)
 
     def notes(self) -> str:
         """To end a sentence about what was read."""
         parts = [f"; skipped {count:,} {what}" for what, count in self.skipped.items() if count]
-        if self.unused:
-            parts.append(f"; did not use the field(s) {printable(', '.join(sorted(self.unused)))[:300]}")
+        if unused := sorted(self.unused - self.named - self.ignored):
+            parts.append(f"; did not use the field(s) {printable(', '.join(unused))[:300]}")
         return "".join(parts)
 
-    def note_unused(self, fields: Fields, prefix: str = "") -> None:
-        if len(self.unused) < self.MOST_NAMES:
-            self.unused.update(prefix + (name or "(unnamed)") for name in fields.left())
+    def note_unused(self, left: Fields, prefix: str = "") -> None:
+        if len(self.unused) < MOST_NAMES:
+            self.unused.update(prefix + (name or "(unnamed)") for name in left)
 
-    def read(self, record: dict[str, Any], where: str, raw: bool = False) -> str | Messages | None:
+    def read(self, record: Fields, where: str) -> str | Messages | None:
         """None if its layout is unknown. A conversation that cannot be used has no messages, and is counted."""
-        fields = Fields(record)
-        text = record.get(self.text_field)
-        is_text = fields.has(self.text_field) and not isinstance(text, list | dict)
-        wants_conversation = self.text_field in CONVERSATIONS and not raw
-        has_prompt = self.prompts_only and any(not is_empty(record.get(name)) for name in ("turns", *QUESTIONS[1:]))
-        content: str | Messages | None = None
-        if self.may_chat and (wants_conversation or has_prompt or not (is_text and as_text(text))):
-            content = self.conversation(fields, where)
+        templated = self.named - {*LEADING, *CONTEXTS, *ANSWERS}  # these mean only what the templates make of them
+        left = {name: value for name, value in record.items() if not is_empty(value) and name not in templated}
+        field = self.cfg.text_field
+        is_text = field in record and not isinstance(record[field], list | dict)
+        if is_text and not self.prompts_only and isinstance(start := left.get(ANSWER_START), int):
+            text = str(record[field])
+            return [said(BARE_PROMPT, as_text(text[:start])), said("assistant", as_text(text[start:]))]
+        wants_turns = self.wants_answers or self.prompts_only or (field in CONVERSATIONS and not self.cfg.raw)
+        has_turns = self.question or not left.keys().isdisjoint((*LEADING, "turns"))
+        content = None
+        if self.may_chat and (not (is_text and field in left) or (wants_turns and has_turns)):
+            try:
+                content = self.conversation(record, left, where)
+            except NotText:
+                content = self.unusable()
         if content is None and is_text:
-            content = as_text(fields.take(self.text_field))
+            content = as_text(left.pop(field, None))
         if content:
-            self.note_unused(fields)
+            self.note_unused(left)
         return content
 
-    def conversation(self, fields: Fields, where: str) -> str | Messages | None:
-        turns = self.turns(fields, where)
+    def unusable(self) -> Messages:
+        self.skipped[UNUSABLE] += 1
+        return []
+
+    def refuse(self, doubtful: list[str], record: Fields, where: str) -> None:
+        if doubtful and self.strict:
+            question = next((name for name in QUESTIONS if name in record), "question")
+            answer = next((name for name in ANSWERS if name in record), "answer")
+            flags = f'--question-template "{{{{ {question} }}}}" --answer-template "{{{{ {answer} }}}}"'
+            cause = f'{where} has the field "{doubtful[0]}", which could be part of the task or a vote on its answer'
+            raise Damaged(f"{cause}; say what is meant, as in {flags}, with every field that belongs", record)
+
+    def conversation(self, record: Fields, left: Fields, where: str) -> str | Messages | None:
+        turns = self.turns(record, left, where)
         if turns is None or isinstance(turns, str):
             return turns
-        try:
-            messages = [self.message(turn) for turn in turns]
-        except NotText:
-            messages = []
+        messages = [self.message(turn) for turn in turns if turn["role"] != "system" or as_text(turn.get("content"))]
+        if messages and messages[0]["role"] != "system":
+            messages.insert(0, self.message(said("system", take(left, SYSTEMS))))
         messages = [message for message in messages if message["content"] or message["role"] != "system"]
-        is_known = all(
-            message["role"] in ("system", "user", "assistant") and message["content"] for message in messages
-        )
-        roles = {message["role"] for message in messages}
-        if (
-            not is_known
-            or "user" not in roles
-            or not (self.prompts_only or "assistant" in roles)
-            or fields.take("images") not in (None, "[]")  # in a table, a list is its JSON
-        ):
-            self.skipped[UNUSABLE] += 1
-            return []
+        roles = [message["role"] if message["content"] else "" for message in messages]
+        needed = {"user"} if self.prompts_only else {"user", "assistant"}
+        if has_media(left) or not needed <= set(roles) <= {"system", "user", "assistant"}:
+            return self.unusable()
         if self.prompts_only:
-            fields.taken.update(ANSWERS, VERDICTS, ["rejected"])
             return messages
 
         answers = [message for message in messages if message["role"] == "assistant"]
-        verdict = fields.take(*VERDICTS)
-        if not is_false(verdict) and str(verdict).strip().lower() not in (
-            "true",
-            "1",
-            "1.0",
-        ):  # a label of other things
-            fields.taken -= set(VERDICTS)
-        if is_false(verdict):  # it judges the last answer
-            answers[-1]["weight"] = 0
+        is_number = re.fullmatch(r"[-+]?[\d.,]+", spelt(left.get("label")))
+        self.refuse(["label"] if is_number and not self.answer else [], record, where)
+        for name in ("kto_tag",) if is_number and self.answer else VOTES:
+            if spelt(left.get(name)) in YES + NO and spelt(left.pop(name)) in NO:  # it judges the last answer
+                answers[-1]["weight"] = 0
         self.skipped[MARKED_BAD] += sum(not is_learned(answer) for answer in answers)
+        if self.cfg.no_chat:
+            require(roles == ["user", "assistant"], f"{where} has more than one question and answer; drop --no-chat")
+            messages[0]["role"] = BARE_PROMPT
         return messages if any(map(is_learned, answers)) else []
 
-    def turns(self, fields: Fields, where: str) -> list[dict[str, Any]] | str | None:
-        """The record's messages in their order, as they were written."""
-        values = fields.values
-        bare = not fields.has("instruction") and isinstance(values.get("prompt") or values.get("question"), str)
-        is_listed = isinstance(values.get("prompt"), list) and all(isinstance(turn, str) for turn in values["prompt"])
-        lists_of_turns = ("turns", "prompt") if is_listed else ("turns",)
-        if self.prompts_only and (asked := fields.take(*lists_of_turns)):
-            asked = asked if isinstance(asked, list) else [asked]
-            if not all(isinstance(turn, str) for turn in asked):
-                return None
-            turns: list[dict[str, Any]] = [{"role": "user", "content": Verbatim(turn)} for turn in asked]
-        elif any(not is_empty(values.get(name)) for name in CONVERSATIONS) and not (self.prompts_only and bare):
-            turns = listed_turns(fields.take(*CONVERSATIONS), where)
-            if turns[-1:] and plain_role(turns[-1]) != "assistant" or not is_empty(values.get("chosen")):
-                turns = self.answered(turns, fields)
-        elif fields.has(*QUESTIONS) and (self.prompts_only or fields.has(*ANSWERS)):
-            turns = self.answered(history_of(fields) + self.question(fields), fields)
-        elif fields.has("chosen"):  # the prompt is inside it
-            turns = self.answered([], fields)
-            if len(turns) == 1:
-                return as_text(turns[0].get("content"))
+    def turns(self, record: Fields, left: Fields, where: str) -> str | Messages | None:
+        """The record's messages, by its layout."""
+        is_bare = "instruction" not in record and isinstance(left.get("prompt") or left.get("question"), str)
+        if self.question:
+            turns = history_of(left) + [said("user", self.worded(self.question.render(record, where)))]
+        elif self.prompts_only and ("turns" in left or is_texts(left.get("prompt"))):
+            asked = take(left, ("turns", "prompt"))
+            asked = [asked] if isinstance(asked, str) else asked
+            return [said("user", Verbatim(text)) for text in asked] if is_texts(asked) else None
+        elif not left.keys().isdisjoint(CONVERSATIONS) and not (self.prompts_only and is_bare):
+            listed = take(left, CONVERSATIONS)
+            turns = messages_in(parse_json(listed, where) if isinstance(listed, str) else listed)
+            is_unfinished = self.prompts_only and spelt(left.pop("continue_final_message", None)) in YES
+            if turns and turns[-1]["role"] == "assistant" and not is_unfinished:
+                if not (self.prompts_only or self.answer or "chosen" in left):
+                    return turns
+                turns.pop()  # the model, the template or `chosen` answers in its place
+        elif not record.keys().isdisjoint(QUESTIONS):
+            if record.keys().isdisjoint(ANSWERS):
+                if not (self.prompts_only or self.answer):
+                    return None
+                self.refuse(["text"] if {"instruction", "text"} <= left.keys() - self.named else [], record, where)
+            turns = history_of(left) + self.asked(left)
+            doubtful = [name for name in left if name not in self.named and could_be_the_task(name, left[name])]
+            self.refuse(doubtful, record, where)
+        elif "chosen" in record:  # the prompt is inside it
+            turns = self.answered([], record, left, where)
+            if len(turns) == 1:  # as one text
+                return None if self.prompts_only else as_text(turns[0].get("content"))
+            return turns[:-1] if self.prompts_only else turns
         else:
-            return [] if fields.has(*CONVERSATIONS) else None
-        system = fields.take(*SYSTEMS)
-        is_repeated = turns[:1] and plain_role(turns[0]) == "system" and turns[0].get("content") == system
-        return turns if is_repeated else [{"role": "system", "content": system}, *turns]
+            return None if record.keys().isdisjoint(CONVERSATIONS) else []
+        return turns if self.prompts_only else self.answered(turns, record, left, where)
 
-    def question(self, fields: Fields) -> list[dict[str, Any]]:
-        question = fields.take(*QUESTIONS)
-        if messages := messages_in(unpacked(question) if "prompt" in fields.taken else question):
+    def worded(self, question: str) -> str:
+        return Verbatim(question) if self.prompts_only or self.cfg.no_chat else question.strip()
+
+    def asked(self, left: Fields) -> Messages:
+        name = next((name for name in QUESTIONS if name in left), None)
+        question = take(left, QUESTIONS)
+        if messages := messages_in(unpacked(question) if name == "prompt" else question):
             return messages
         if is_list_of(question, "type") and any(part["type"] == "text" for part in question):
-            return [{"role": "user", "content": question}]
-        context = fields.take(*CONTEXTS)
-        if self.prompts_only and isinstance(question, str) and "instruction" not in fields.taken and context is None:
-            return [{"role": "user", "content": Verbatim(question)}]
-        return [{"role": "user", "content": "\n\n".join(as_text(part).strip() for part in (question, context))}]
+            return [plain(said("user", question))]
+        context = take(left, CONTEXTS)
+        if context is None and isinstance(question, str) and (name != "instruction" or self.cfg.no_chat):
+            return [said("user", self.worded(question))]
+        return [said("user", "\n\n".join(as_text(part).strip() for part in (question, context)))]
 
-    def answered(self, turns: list[dict[str, Any]], fields: Fields) -> list[dict[str, Any]]:
-        answer = fields.take(*ANSWERS)
-        if "chosen" in fields.taken and fields.take("rejected") is not None and not self.prompts_only:
-            self.skipped[REJECTED] += 1
-        if answer is None or (self.prompts_only and turns):
-            return turns
-        # An answer in JSON is often just what was asked for. It is unpacked only where messages are usual.
-        is_chat = "chosen" in fields.taken or bool(messages_in(unpacked(fields.values.get("prompt"))))
-        more = messages_in(unpacked(answer) if is_chat else answer) or [{"role": "assistant", "content": answer}]
-        if plain_role(more[0]) in ("system", "user"):  # it repeats the conversation, or the end of it
-            said = [said_in(turn) for turn in more]
-            repeated = next((number for number, turn in enumerate(turns) if said_in(turn) in said), None)
-            self.skipped[REPLACED] += bool(turns) and repeated is None
-            return turns[: repeated or 0] + more
-        if turns and plain_role(turns[-1]) == "assistant" and "chosen" in fields.taken:  # in the place of that answer
-            return turns[:-1] + more
+    def answered(self, turns: Messages, record: Fields, left: Fields, where: str) -> Messages:
+        if self.answer:
+            more = [said("assistant", self.answer.render(record, where))]
+        else:
+            # An answer in JSON is often just what was asked for. It is unpacked only where messages are usual.
+            is_chat = "chosen" in left or are_messages(unpacked(record.get("prompt")))
+            if "chosen" in left and take(left, ("rejected",)) is not None:
+                self.skipped[REJECTED] += 1
+            answer = take(left, ANSWERS)
+            self.refuse([name for name in ANSWERS if name in left], record, where)
+            if answer is None:
+                return turns
+            more = messages_in(unpacked(answer) if is_chat else answer) or [said("assistant", answer)]
+        if more[0]["role"] in ("system", "user"):  # it repeats the conversation, or the end of it
+            texts = [as_text(turn.get("content")).strip() for turn in more]
+            repeated = [number for number, turn in enumerate(turns) if as_text(turn.get("content")).strip() in texts]
+            self.skipped[REPLACED] += bool(turns) and not repeated
+            return turns[: min(repeated, default=0)] + more
+        if turns and turns[-1]["role"] == "assistant":  # the prompt begins the answer
+            begun = turns.pop()
+            more[0] = begun | more[0] | {"content": as_text(begun.get("content")) + as_text(more[0].get("content"))}
         return turns + more
 
-    def message(self, turn: dict[str, Any]) -> dict[str, Any]:
-        fields = Fields(plain(turn))
-        fields.taken.update(("role", "content"))
-        content = fields.values.get("content")
-        text = str(content) if isinstance(content, Verbatim) else as_text(content).lstrip("\n").rstrip()
-        message: dict[str, Any] = {"role": "" if fields.take(*CALLS) else plain_role(turn), "content": text}
-        if message["role"] == "assistant":
-            if reasoning := as_text(fields.take(*REASONINGS)).strip():
-                message["reasoning_content"] = reasoning
-            weight = fields.take(*WEIGHTS)
-            if is_false(weight):
-                message["weight"] = 0
-            elif weight not in (None, 1):  # a fraction counts as 1
-                fields.taken -= set(WEIGHTS)
+    def message(self, turn: Fields) -> Fields:
+        left = {name: value for name, value in turn.items() if not is_empty(value)}
+        role, content = left.pop("role", ""), left.pop("content", "")
+        if isinstance(content, Verbatim) and self.prompts_only:
+            text = content.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+        elif self.cfg.no_chat or (self.prompts_only and role == "assistant"):
+            text = as_text(content)
         else:
-            fields.taken.update(WEIGHTS)
-        self.note_unused(fields, "messages.")
+            text = as_text(content).lstrip("\n").rstrip()
+        message = said("" if take(left, ("tool_calls", "function_call")) or has_media(left) else role, text)
+        if role == "assistant" and (reasoning := as_text(take(left, REASONINGS)).strip()):
+            message["reasoning_content"] = reasoning
+        for name in WEIGHTS:  # a fraction counts as 1, and is noted as unused
+            if spelt(left.get(name)) in YES + NO and spelt(left.pop(name)) in NO and role == "assistant":
+                message["weight"] = 0
+        self.note_unused(left, "messages.")
         return message
 
 
-class Verbatim(str):
-    """A prompt whose white space matters, as that of HumanEval's code does."""
-
-    def __str__(self) -> str:
-        return self.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
-
-
-def plain_role(turn: dict[str, Any]) -> str:
-    role = str(turn.get("role") or turn.get("from")).lower()
-    return ROLES.get(role, role)
+def take(left: Fields, names: Collection[str]) -> Any:
+    """The first of these fields. It is used up, and so is any of the others that says the same."""
+    first = next((left[name] for name in names if name in left), None)
+    for name in [name for name in names if name in left and left[name] == first]:
+        del left[name]
+    return first
 
 
-def said_in(turn: dict[str, Any]) -> str:
-    return as_text(turn.get("content") or turn.get("value")).strip()
+def could_be_the_task(name: str, value: object) -> bool:
+    is_nested = isinstance(value, list | dict) or PACKED.fullmatch(str(value).strip())
+    return name not in NOT_TASKS and bool(is_nested or name.lower() in TASKS)
 
 
-def unpacked(value: object) -> object:
-    """In a table's cell, a list is its JSON. Any other text stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(UserError):
-            return parse_json(value, "")
-    return value
+def spelt(value: object) -> str:
+    return str(value).strip().lower()
 
 
-def listed_turns(value: Any, where: str) -> list[dict[str, Any]]:
-    """The field is meant to hold messages, so here a text that is not JSON is an error."""
-    listed: Any = parse_json(value, where) if isinstance(value, str) else value
-    listed = [listed] if isinstance(listed, dict) else listed
-    return listed if is_list_of(listed, "role", "from") else []
+def is_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
 
 
-def messages_in(value: Any) -> list[dict[str, Any]]:
+def has_media(left: Fields) -> bool:
+    return any(left.pop(name, "[]") != "[]" for name in MEDIA)  # in a table, a list is its JSON
+
+
+def messages_in(value: Any) -> Messages:
     """A message or a list of them. Anything else holds none."""
     listed = [value] if isinstance(value, dict) else value
-    are_messages = is_list_of(listed, "role", "from") and is_list_of(listed, "content", "value", *CALLS)
-    return listed if are_messages else []
-
-
-def history_of(fields: Fields) -> list[dict[str, Any]]:
-    """Alpaca's earlier turns: pairs of a question and its answer. Any other history is left, and so gets a note."""
-    history = unpacked(fields.take("history"))
-    if messages := messages_in(history):
-        return messages
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        fields.taken.discard("history")
+    if not are_messages(listed):
         return []
-    pairs = filter(any, history)
-    roles = ("user", "assistant")
-    return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return [plain(each | {"role": spelt(each.get("role") or each.pop("from", ""))}) for each in map(dict, listed)]
+
+
+def history_of(left: Fields) -> Messages:
+    """Alpaca's earlier turns: pairs of a question and its answer. Any other history is left."""
+    history = unpacked(left.get("history"))
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [turn for pair in filter(any, history) for turn in map(said, ("user", "assistant"), pair)]
+    if are_messages(history):
+        del left["history"]
+    return messages_in(history)

@@ -8,6 +8,7 @@ from typing import Any
 from config import UserError
 
 ROLES = {"developer": "system", "human": "user", "gpt": "assistant"}
+BARE_PROMPT = "prompt"  # the role of a text that its answer simply continues, with no chat template
 
 
 class NotText(UserError):
@@ -33,6 +34,14 @@ def plain(message: dict[str, Any]) -> dict[str, Any]:
 def is_list_of(value: object, *keys: str) -> bool:
     """Whether it is a list of dictionaries that each have one of these keys."""
     return isinstance(value, list) and all(isinstance(each, dict) and each.keys() & set(keys) for each in value)
+
+
+def are_messages(value: object) -> bool:
+    return is_list_of(value, "role", "from") and is_list_of(value, "content", "value", "tool_calls", "function_call")
+
+
+def said(role: str, content: object) -> dict[str, Any]:
+    return {"role": role, "content": content}
 
 
 def is_learned(message: dict[str, Any]) -> bool:

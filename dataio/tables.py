@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from config import UserError, require
 
 HEAD = 2**18  # characters, within which the header must end
 HEAD_ROWS = 16
-NUMBER = re.compile(r"[\d\s.,:/+-]*\d[\d\s.,:/+-]*")
+NUMBER = re.compile(r"[\s.,:/+-]*\d[\d\s.,:/+-]*")
+QUOTED = re.compile(r'"[^"]*"')
 
 
 class Damaged(UserError):
@@ -22,6 +23,10 @@ class Damaged(UserError):
     def __init__(self, message: str, fields: Collection[str] = ()) -> None:
         super().__init__(message)
         self.fields = fields
+
+
+class Cells(dict[str, str]):
+    """A record from a table, where every value is text."""
 
 
 class Row(NamedTuple):
@@ -33,16 +38,13 @@ class Row(NamedTuple):
     def width(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
-    def names_any(self, columns: Collection[str]) -> bool:
-        return not {cell.strip().lower() for cell in self.cells}.isdisjoint(name.lower() for name in columns)
-
 
 def first_rows(head: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter)
     rows: list[Row] = []
     with suppress(csv.Error):
         rows.extend(Row(cells, delimiter, reader.line_num) for cells in islice(reader, HEAD_ROWS))
-    return rows
+    return [row for row in rows if row.width]
 
 
 def possible_headers(rows: list[Row], columns: Collection[str]) -> Iterator[Row]:
@@ -51,34 +53,26 @@ def possible_headers(rows: list[Row], columns: Collection[str]) -> Iterator[Row]
     A text may hold a column's name between commas too. So below the top, a header must also have as many cells as most
     of the rows under it, and no number in it if it follows what may be another header.
     """
-    rows = [row for row in rows if row.width]
-    for number, row in enumerate(rows):
-        above = rows[:number]
-        below = rows[number + 1 :]
-        if not row.names_any(columns) or any(title.width >= row.width for title in above):
-            continue
+    known = {name.lower() for name in columns}
+    naming = [row for row in rows if any(cell.strip().lower() in known for cell in row.cells)]
+    for row in naming:
+        above = [other for other in rows if other.end < row.end]
+        below = [other for other in rows if other.end > row.end]
         is_regular = 2 * sum(row.width <= len(other.cells) <= len(row.cells) for other in below) > len(below)
-        follows_a_header = any(title.width > 1 or title.names_any(columns) for title in above)
+        follows_a_header = any(title.width > 1 or title in naming for title in above)
         is_data = follows_a_header and any(NUMBER.fullmatch(cell) for cell in row.cells)
-        if not above or (is_regular and not is_data):
+        if not above or (is_regular and not is_data and all(title.width < row.width for title in above)):
             yield row
 
 
 def find_header(head: str, path: Path, delimiters: str, columns: Collection[str]) -> Row:
-    """If none names one of the columns, the widest row stands for it, so that an error can list its names."""
+    """If none names one of the columns, the widest first row stands for it, so that an error can list its names."""
     require(len(head) < HEAD or "\n" in head, f"{path} has no line break in its first {HEAD:,} characters")
     readings = [first_rows(head, delimiter) for delimiter in delimiters]
     if headers := [header for rows in readings for header in possible_headers(rows, columns)]:
         # The first counts, unless it is a single cell, which may be a title such as "Text".
         return min(headers, key=lambda row: (row.width == 1, row.end, -row.width))
-    tops = [row for rows in readings for row in [row for row in rows if row.width][:1]]
-    header = max(tops, key=lambda row: row.width, default=Row([], delimiters[0], 0))
-    for row in readings[delimiters.index(header.delimiter)]:
-        if row.names_any(columns):
-            first = ", ".join(cell.strip() for cell in header.cells)[:200]
-            remedy = f"name one with --text-field or, if line {row.end} is the header, delete the lines above it"
-            raise UserError(f"{path} has no column that is known (its fields: {first}); {remedy}")
-    return header
+    return max((rows[0] for rows in readings if rows), key=lambda row: row.width, default=Row([], delimiters[0], 0))
 
 
 def column_names(header: Row, path: Path, columns: Collection[str]) -> list[str]:
@@ -93,29 +87,35 @@ def column_names(header: Row, path: Path, columns: Collection[str]) -> list[str]
     return names
 
 
-def may_be_several(row: list[str]) -> bool:
+def may_be_rows(lines: list[str], row: list[str], width: int) -> bool:
     """Most programs write TSV with no quoting. A text that opens with a quote then swallows the rows after it."""
-    lines = "\t".join(row).split("\n")
-    return len(lines) > 1 and all(line and line.count("\t") == len(row) - 1 for line in lines)
+    ends_are_whole = min(lines[0].count("\t"), lines[-1].count("\t")) + 1 >= width
+    return (ends_are_whole or len(row) < width) and all(line.rstrip().count("\t") < width for line in lines)
 
 
 def table_rows(
     head: str, lines: Iterator[str], path: Path, delimiters: str, columns: Collection[str]
 ) -> Iterator[tuple[str, object]]:
-    """`head` is the beginning of the text that `lines` holds whole."""
+    """`head` is the beginning of the text that `lines` holds whole. A row that has two readings is refused."""
     header = find_header(head, path, delimiters, columns)
     names = column_names(header, path, columns)
-    above = list(islice(lines, header.end))
-    spaced = bool(above) and f"{header.delimiter} " in above[-1]  # otherwise a cell's first space is part of its text
-    rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
-    remedy = "put each text in quotes, and double the quotes inside it"
+    spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1 : len(names)])  # as in "id, text"
+    parsed, written = tee(islice(lines, header.end, None))
+    rows = csv.reader(parsed, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    remedy = "begin with the header, put each text in quotes, and double the quotes inside it"
+    done = 0
     try:
-        for row in filter(any, rows):
+        for row in rows:
+            own = list(islice(written, rows.line_num - done))
+            done = rows.line_num
             if any(row[len(names) :]):
                 raise csv.Error("it has more cells than the header")
-            if header.delimiter == "\t" and may_be_several(row):
+            if spaced and any(row) and re.search(f'(^|{header.delimiter} ) +[^\\s"]', QUOTED.sub('"', "".join(own))):
+                raise csv.Error("a cell's first spaces may be padding, like the header's, or part of its text")
+            if header.delimiter == "\t" and len(own) > 1 and may_be_rows(own, row, len(names)):
                 remedy = "save it as CSV or JSON Lines"
                 raise csv.Error("a quote joins lines that may each be a row")
-            yield f"{path}, line {header.end + rows.line_num}", dict(zip(names, row + [""] * len(names), strict=False))
+            if any(row):
+                yield f"{path}, line {header.end + done}", Cells(zip(names, row + [""] * len(names), strict=False))
     except csv.Error as error:
         raise Damaged(f"{path}, line {header.end + rows.line_num} is malformed ({error}); {remedy}", names) from None

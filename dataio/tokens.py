@@ -1,42 +1,38 @@
-"""From documents to batches: hold out validation text, tokenise once into files, and read windows."""
+"""From documents to batches: tokenise once into files, and read windows."""
 
 import hashlib
 import json
-import math
 import re
 from array import array
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import chain, groupby, islice, pairwise
+from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from config import DataConfig, require
-from dataio import corpus, synthetic
+from config import DataConfig, flag, require
+from dataio import synthetic
 from dataio.bpe import Tokenizer, train_tokenizer
-from dataio.chat_template import CHAT_TEMPLATE, Messages
-from dataio.conversations import has_targets, masked_tokens, packed_window, segment_edges
+from dataio.chat_template import CHAT_TEMPLATE
+from dataio.conversations import Segments, find_segments, lost_targets, masked_tokens, packed_window
 from dataio.files import find_files, format_of
-from dataio.messages import is_learned
+from dataio.messages import BARE_PROMPT, is_learned
 from dataio.records import FORMATS
 from dataio.saving import replacing, writing
+from dataio.split import Piece, Split
 from support.console import note, progress_bar
 from support.settings import printable
 
-HELD_OUT = 0.1
-MAX_HELD_OUT, MAX_HELD_OUT_CONVERSATIONS = 1_000_000, 300  # the first in characters
-STRETCH = 100_000  # smaller files are pooled to this many characters before their end is held out
-# The tokenizer learns from a sample, as more takes memory and hardly changes the merges. Text without
-# spaces, such as Chinese, takes by far the most, and is known by its bytes beyond one a character.
-SAMPLE_CHARACTERS, SAMPLE_EXTRA_BYTES = 12_000_000, 6_000_000
 CACHE_VERSION = 2
+STREAMS, OFFSETS = ("train.bin", "valid.bin"), ("train.npy", "valid.npy")
 SHOWN = 120  # tokens of the first example
-
-Piece = str | Messages | None
+NAMES = ("training", "validation")
 
 
 @dataclass
@@ -48,13 +44,10 @@ class Corpus:
     prompt: str
     description: str
     fingerprint: str  # of the text, to notice when it changes
-    starts: tuple[np.ndarray, ...] = ()  # with conversations: where the documents of `train` and `valid` start
-    has_records: bool = False  # whether any of its files is a data set
+    starts: tuple[np.ndarray, ...] = ()  # with masked tokens: where the documents of `train` and `valid` start
+    has_conversations: bool = False  # whether any is laid out by a chat template
     window: int = 0  # the tokens that the model reads at once
-
-    @property
-    def has_conversations(self) -> bool:
-        return bool(self.starts)
+    cuts_conversations: bool = True  # an earlier version's run goes on with the windows that it began with
 
     def set_window(self, window: int, remedy: str = "add text") -> None:
         require(
@@ -65,17 +58,26 @@ class Corpus:
         require(self.valid_bytes, "the validation text is empty; give --valid some text, or leave it out")
         self.window = window
         if self.starts:
-            firsts = np.isin(self.edges[0][:-1], self.starts[0])
-            if count := (firsts & ~has_targets(self.train, self.edges[0])).sum():
+            self.count_what_is_cut()
+
+    def count_what_is_cut(self) -> None:
+        for name, tokens, segments in zip(NAMES, (self.train, self.valid), self.segments, strict=True):
+            longer = f"longer than the window of {self.window:,} tokens"
+            remedy = f"a --max-seq-len of {max(each.longest for each in self.segments):,} would hold them all"
+            require(len(segments.spans), f"every {name} question is {longer}; {remedy}")
+            if segments.n_cut:
+                lost = sum(map(len, lost_targets(tokens, segments)))
                 note(
-                    f"warning: {count:,} conversation(s) have a question longer than the window of {window} tokens, so "
-                    "their answers are learned without its beginning; raise --max-seq-len"
+                    f"{segments.n_cut:,} {name} conversation(s) are {longer}: {lost:,} token(s) of their answers are "
+                    f"cut off, and {segments.n_dropped:,} of them keep no answer; {remedy}"
                 )
+        for lost_tokens in lost_targets(self.valid, self.segments[1]):
+            self.valid_bytes -= sum(len(self.tokenizer.visible(token)) for token in lost_tokens.tolist())
 
     def first_example(self) -> str:
         """As the model will see it, with the learned parts in ⟦brackets⟧. A long one loses its middle."""
-        end = self.starts[0][1] if self.starts else SHOWN - 1
-        tokens = np.array(self.train[: end + 1], np.int64)
+        start, end = self.segments[0].spans[0] if self.starts else (0, SHOWN - 1)
+        tokens = np.array(self.train[start : end + 1], np.int64)
         tokens[0] = ~max(tokens[0], ~tokens[0])  # nothing predicts the first
         parts = [tokens] if len(tokens) <= SHOWN else [tokens[: SHOWN // 2], tokens[-SHOWN // 2 :]]
         return " … ".join(map(self.marked, parts))
@@ -88,117 +90,30 @@ class Corpus:
         return printable(text)
 
     @cached_property
-    def edges(self) -> list[np.ndarray]:
-        return [segment_edges(starts, self.window) for starts in self.starts]
-
-    @cached_property
-    def segments(self) -> tuple[np.ndarray, int]:
-        """The start and end of each training segment that has something to learn, and the tokens in them all."""
-        edges = self.edges[0]
-        segments = np.stack([edges[:-1], edges[1:]], axis=1)[has_targets(self.train, edges)]
-        return segments, int(np.diff(segments).sum()) + 1
+    def segments(self) -> list[Segments]:
+        """Of `train` and of `valid`."""
+        streams = zip((self.train, self.valid), self.starts, strict=True)
+        return [find_segments(tokens, starts, self.window, self.cuts_conversations) for tokens, starts in streams]
 
     def train_batch(self, seed: int, first: int, count: int) -> Tensor:
         """Windows `first` onwards of an endless fixed order, [count, window + 1]. There is no state to save."""
-        cut = partial(packed_window, self.train, *self.segments) if self.starts else partial(text_window, self.train)
+        cut = partial(packed_window, self.train, self.segments[0]) if self.starts else partial(text_window, self.train)
         return as_batch([cut(self.window, seed, index) for index in range(first, first + count)])
 
     def valid_batches(self) -> Iterator[Tensor]:
         """A conversation is scored by itself, as it would be answered."""
         if not self.starts:
             return valid_batches(self.valid, self.window, batch_size=2)
-        return (as_batch([self.valid[start : end + 1]]) for start, end in pairwise(self.edges[1]))
+        return (as_batch([self.valid[start : end + 1]]) for start, end in self.segments[1].spans)
 
-
-class Split:
-    """Decides, for each document, how many of its characters are for training and for validation.
-
-    Without validation files, the end of each file is held out, so that every source has a part in
-    it. All copies of a document are cut at the same place, so no copy gives held-out text away.
-    Conversations are held out whole, and from all over a file, as files of them are often sorted by topic.
-    """
-
-    def __init__(self, cfg: DataConfig, train_files: list[Path], valid_files: list[Path]) -> None:
-        self.files = valid_files + train_files
-        self.reader = corpus.Reader(self.files, cfg)
-        digests, sizes, chats, file_ends = array("Q"), array("q"), array("b"), []
-        self.n_bytes = 0
-        self.n_reasonings = 0
-        extras = hashlib.sha256()  # of reasoning and weights, which do not tell one conversation from another
-        for file in self.files:
-            for document in self.reader.documents(file):
-                chats.append(isinstance(document, list))
-                digest, size = hashlib.blake2b(digest_size=8, person=b"chat" * chats[-1]), 0
-                for piece in corpus.pieces_of(document):
-                    digest.update(data := piece.encode())
-                    size, self.n_bytes = size + len(piece), self.n_bytes + len(data)
-                for number, message in enumerate(document if isinstance(document, list) else ()):
-                    self.n_reasonings += "reasoning_content" in message
-                    if len(message) > 2:
-                        extras.update(repr((len(sizes), number, message)).encode())
-                digests.append(int.from_bytes(digest.digest(), "little"))
-                sizes.append(size)
-            file_ends.append(len(sizes))
-        summary = digests.tobytes() + str((file_ends, len(valid_files))).encode()
-        if extras.digest() != hashlib.sha256().digest():
-            summary += extras.digest()
-        self.fingerprint = hashlib.sha256(summary).hexdigest()
-        self.n_conversations = sum(chats)
-        counts = f"{len(sizes) - self.n_conversations:,} document(s) and {self.n_conversations:,} conversation(s)"
-        note(f"read {len(self.files) - len(self.reader.left_out):,} file(s): {counts}{self.reader.records.notes()}")
-
-        _, firsts, kinds = np.unique(np.array(digests), return_index=True, return_inverse=True)
-        original = firsts[kinds]  # each document's first copy
-        self.is_first = original == np.arange(len(sizes))
-        cuts, self.n_characters = np.array(sizes), sum(sizes)
-        if valid_files:
-            cuts[: file_ends[len(valid_files) - 1]] = 0
-        else:
-            is_chat = np.array(chats, bool)
-            cuts = np.where(is_chat, cuts, cut_ends(cuts * (self.is_first & ~is_chat), file_ends))
-            by_digest = firsts[is_chat[firsts]]  # which is a random order
-            cuts[by_digest[: min(math.ceil(HELD_OUT * len(by_digest)), MAX_HELD_OUT_CONVERSATIONS)]] = 0
-        self.cuts = cuts[original]
-
-    def pieces(self, held_out: bool) -> Iterator[Piece]:
-        """One side's conversations and text, with None before each document of text."""
-        documents = (document for file in self.files for document in self.reader.documents(file))
-        for document, cut, is_first in zip(documents, self.cuts, self.is_first, strict=False):
-            if isinstance(document, list):
-                if (cut == 0 and is_first) if held_out else cut > 0:
-                    yield document
-                continue
-            started = False
-            for piece in document if is_first or not held_out else ():
-                part = piece[cut:] if held_out else piece[:cut]
-                cut = max(0, cut - len(piece))
-                if part and not started:
-                    started = True
-                    yield None
-                if part:
-                    yield part
-
-    def sample(self) -> Iterator[str]:
-        """Training text for the tokenizer, spread evenly over the corpus."""
-        stride = 1 + max(
-            self.n_characters // SAMPLE_CHARACTERS, (self.n_bytes - self.n_characters) // SAMPLE_EXTRA_BYTES
-        )
-        for piece in islice(filter(None, self.pieces(held_out=False)), 0, None, stride):
-            yield from [piece] if isinstance(piece, str) else corpus.pieces_of(piece)
-
-
-def cut_ends(sizes: np.ndarray, file_ends: list[int]) -> np.ndarray:
-    """The characters that each document keeps for training once the end of each file is held out."""
-    share = min(HELD_OUT, MAX_HELD_OUT / max(1, sizes.sum()))
-    offsets = np.concatenate([[0], sizes.cumsum()])
-    cuts, first = sizes.copy(), 0
-    for end in file_ends:
-        stretch = offsets[end] - offsets[first]
-        if stretch >= STRETCH or end == len(sizes):
-            boundary = offsets[end] - round(stretch * share)
-            cuts[first:end] = np.clip(boundary - offsets[first:end], 0, sizes[first:end])
-            first = end
-    return cuts
+    def valid_sample(self, most: int, batch_size: int) -> list[Tensor]:
+        """Batches of about `most` held-out tokens in all, in windows like those of training."""
+        if not (self.starts and self.cuts_conversations):
+            return list(valid_batches(thinned(self.valid, most, self.window), self.window, batch_size))
+        segments = self.segments[1]
+        count = max(1, min(most, segments.size) // self.window)
+        windows = [packed_window(self.valid, segments, self.window, 0, index) for index in range(count)]
+        return list(as_batch(windows).split(batch_size))
 
 
 def suitable_vocab(n_bytes: int) -> int:
@@ -251,19 +166,39 @@ def opening_words(split: Split) -> str:
     """The checkpoint's example prompt: a held-out question, or else the start of the training text."""
     for piece in chain(split.pieces(held_out=True), split.pieces(held_out=False)) if split.n_conversations else ():
         if isinstance(piece, list):
-            return next(message["content"] for message in piece if message["role"] == "user")[:200]
+            return next(message["content"] for message in piece if message["role"] in ("user", BARE_PROMPT))[:200]
     text = next(split.sample(), "").lstrip()
     clause = re.match(r".{3,40}?[,，:：。\n]|.{1,32}(?=\s)|.{1,12}", text)
     return clause.group().rstrip() if clause else ""
 
 
-def checksum(paths: tuple[Path, ...]) -> bytes:
+def checksum(folder: Path, masks: bool) -> bytes:
     digest = hashlib.sha256()
-    for path in filter(Path.exists, paths):
-        with open(path, "rb") as file:
+    for name in ("corpus.json", *STREAMS, *(OFFSETS if masks else ())):
+        with open(folder / name, "rb") as file:
             while chunk := file.read(2**20):
                 digest.update(chunk)
     return digest.hexdigest().encode()
+
+
+def has_masks(index: dict[str, Any]) -> bool:
+    return len(index["key"]) > 2  # which then holds the chat template too
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """What the folder's tokens were made from. It is empty if any file is missing or damaged."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        index = json.loads((folder / "corpus.json").read_text("utf-8"))
+        if (folder / "checksum").read_bytes() == checksum(folder, has_masks(index)):
+            return index
+    return {}
+
+
+def open_corpus(folder: Path, index: dict[str, Any], tokenizer: Tokenizer) -> Corpus:
+    masks = has_masks(index)
+    train, valid = (np.memmap(folder / name, token_type(tokenizer, masks), "r") for name in STREAMS)
+    starts = tuple(np.load(folder / name) for name in OFFSETS if masks)
+    return Corpus(tokenizer, train, valid, index["valid_bytes"], "", "", index["key"][1], starts, masks)
 
 
 def prepare(
@@ -272,6 +207,7 @@ def prepare(
     vocabulary: Tokenizer | int,
     fit_vocab: bool = False,
     template_options: Mapping[str, object] | None = None,
+    strict: bool = True,
 ) -> Corpus:
     """Tokenise into `out`/tokens, unless that holds this very text already, undamaged.
 
@@ -284,7 +220,10 @@ def prepare(
         folder.mkdir(parents=True, exist_ok=True)
         with writing(folder / "synthetic.txt"):
             train_files = [synthetic.write_stories(folder / "synthetic.txt")]
-    split = Split(cfg, train_files, valid_files)
+    split = Split(cfg, train_files, valid_files, strict)
+    for name in ("question_template", "answer_template", "no_chat"):
+        unused = f"{flag(name)} is for records with a question and an answer, and --data has none; leave it out"
+        require(split.n_conversations or not getattr(cfg, name), unused)
     if isinstance(vocabulary, int) and fit_vocab:
         vocabulary = min(vocabulary, suitable_vocab(split.n_bytes))
 
@@ -297,11 +236,10 @@ def prepare(
             note(
                 f"left out the reasoning of {split.n_reasonings:,} answer(s), as the chat template has no place for it"
             )
-    require(chat or not template_options, "--template-option is for conversations, and --data has none; leave it out")
-    index, streams = folder / "corpus.json", (folder / "train.bin", folder / "valid.bin")
-    offsets = [path.with_suffix(".npy") for path in streams if chat]
-    files, seal = (index, *streams, *offsets), folder / "checksum"
-    saved = json.loads(index.read_text("utf-8")) if seal.exists() and seal.read_bytes() == checksum(files) else {}
+    unused = "--template-option is for conversations, and --data has none; leave it out"
+    require(split.needs_template or not template_options, unused)
+    index, streams = folder / "corpus.json", [folder / name for name in STREAMS]
+    saved = read_index(folder)
     same_tokens = (
         saved.get("vocab_size") == vocabulary
         if isinstance(vocabulary, int)
@@ -322,17 +260,26 @@ def prepare(
         }
         with replacing(index) as unfinished:
             unfinished.write_text(json.dumps(saved), "utf-8")
-        with replacing(seal) as unfinished:
-            unfinished.write_bytes(checksum(files))
+        with replacing(folder / "checksum") as unfinished:
+            unfinished.write_bytes(checksum(folder, chat))
 
     tokenizer = Tokenizer.from_json(saved["tokenizer"], index) if isinstance(vocabulary, int) else vocabulary
-    train, valid = (np.memmap(path, token_type(tokenizer, chat), "r") for path in streams)
-    starts = tuple(map(np.load, offsets))
-    prompt, description = (opening_words(split), names) if cfg.data else (synthetic.PROMPT, synthetic.DESCRIPTION)
-    has_records = any(format_of(file) in FORMATS for file in split.files)
-    return Corpus(
-        tokenizer, train, valid, saved["valid_bytes"], prompt, description, split.fingerprint, starts, has_records
-    )
+    data = open_corpus(folder, saved, tokenizer)
+    data.has_conversations = split.needs_template
+    data.prompt = opening_words(split) if cfg.data else synthetic.PROMPT
+    data.description = names if cfg.data else synthetic.DESCRIPTION
+    return data
+
+
+def has_records(cfg: DataConfig) -> bool:
+    return any(format_of(file) in FORMATS for file in find_files(cfg.data + cfg.valid, cfg.encoding, cfg.raw))
+
+
+def as_tokenised(out: Path, fingerprint: str, tokenizer: Tokenizer) -> Corpus | None:
+    """The very tokens that a run began with, if its folder still holds them."""
+    saved = read_index(out / "tokens")
+    is_same = saved and saved["key"][:2] == [CACHE_VERSION, fingerprint] and saved["tokenizer"] == tokenizer.to_json()
+    return open_corpus(out / "tokens", saved, tokenizer) if is_same else None
 
 
 @lru_cache(maxsize=2)

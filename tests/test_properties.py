@@ -91,13 +91,19 @@ def test_whatever_messages_say_they_stay_text_in_their_own_turns(texts):
     assert turns == [*(f"user\n{text}" for text in texts), "assistant\n"]
 
 
+def may_be_rows(text):
+    """Its last line has two cells, and none has more."""
+    lines = f"0\t{text}".split("\n")
+    return len(lines) > 1 and "\t" in lines[-1] and all(line.rstrip().count("\t") < 2 for line in lines)
+
+
 @quick
 @hypothesis.given(st.lists(st.text('a,;\t"\n 雨').map("x{}x".format), max_size=4), st.sampled_from(",;\t"))
 def test_any_texts_survive_a_table(texts, delimiter):
     with open("table.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     rows = read_records(Path("table.csv"), ["text"])
-    if delimiter == "\t" and any(re.fullmatch(r"[^\t\n]*(\n[^\t\n]*\t[^\t\n]*)+", text) for text in texts):
+    if delimiter == "\t" and any(map(may_be_rows, texts)):
         with pytest.raises(UserError, match="may each be a row"):  # an unquoted file could hold the very same bytes
             list(rows)
     else:

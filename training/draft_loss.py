@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from config import SampleConfig
-
-TEMPERATURE = SampleConfig.temperature  # of both sides in training: the one that a drafter will most often meet
+TEMPERATURE = 0.8  # of both sides in training: the one that a drafter will most often meet
 
 
 def draft_loss(p: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

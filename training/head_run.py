@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from config import TrainConfig
 from dataio.conversations import unmasked
-from dataio.tokens import Corpus, thinned, valid_batches
+from dataio.tokens import Corpus
 from model import DeepSeekFlashMini
 from support.console import progress_bar
 from training.draft_loss import TEMPERATURE, draft_loss
@@ -72,10 +72,10 @@ class DraftLoss(nn.Module):
         return loss + self.cfg.balance_weight * sum(router.imbalance for router in routers), shown
 
     @torch.no_grad()
-    def validate(self, data: Corpus) -> Report:
+    def validate(self, data: Corpus, most_tokens: int = HEAD_VALID_TOKENS) -> Report:
         """Σ min(p, q) for each draft in a row, and the share of drafts that would be rejected."""
-        overlaps, rows, window = torch.zeros(self.steps), torch.zeros(self.steps), self.model.cfg.max_seq_len
-        batches = list(valid_batches(thinned(data.valid, HEAD_VALID_TOKENS, window), window, batch_size=2))
+        overlaps, rows = torch.zeros(self.steps), torch.zeros(self.steps)
+        batches = data.valid_sample(most_tokens, batch_size=2)
         for windows in progress_bar(batches, desc="validating", leave=False, delay=2):
             if windows.shape[1] > self.steps + 1:
                 for k, (p, logits, scored) in enumerate(self.drafted(windows.to(self.model.head.weight.device))):

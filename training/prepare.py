@@ -44,7 +44,7 @@ def prepare(flags: Flags) -> tuple[DeepSeekFlashMini, Run]:
         data.tokenizer.chat_template = data.tokenizer.chat_template or CHAT_TEMPLATE
     start.settle(vocab_size=shape.get("vocab_size", model.cfg.vocab_size), **asdict(choice))
     # No early stopping with --steps or --minutes, or on conversations, whose answers improve after the loss turns.
-    start.settle(early_stopping=not start.last and not data.has_conversations)
+    start.settle(early_stopping=not start.last and not data.starts)
     if flags.values.keys() & LENGTH:
         start.task["early_stopping"] = False
     return model, start.run(Run, model, data, cfg)

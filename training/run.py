@@ -24,7 +24,7 @@ from training.optim import make_optimisers
 from training.plot import plot_log
 from training.report import Report
 
-RECORD_RULE = 2  # the version of the rule by which records are read; a later one may find more in the same files
+RECORD_RULE = 3  # the version of the rule by which records are read and cut into windows
 RECENT_STEPS = 20  # `train_loss` is the mean of this many, as one batch's loss is noisy
 
 

@@ -69,6 +69,9 @@ class Start:
         # A run that was saved before --raw existed read its files that way.
         saved_source = {"raw": bool(self.last), **self.state.get("data", {})}
         self.source = DataConfig(**saved_source | flags.given(DataConfig))
+        # A run keeps the rule that it began with, however often it is resumed.
+        self.settle(first_record_rule=self.state.get("record_rule", 1) if self.last else RECORD_RULE)
+        self.began_earlier = self.task["first_record_rule"] < RECORD_RULE
 
     def settle(self, **settings: object) -> None:
         """Add a script's own settings to those that the run saves. A paused run keeps the ones it has."""
@@ -94,10 +97,22 @@ class Start:
         template_options: dict[str, object] | None = None,
     ) -> tokens.Corpus:
         with self.dist.main_first():
-            data = tokens.prepare(self.source, self.out, vocabulary, fit_vocab, template_options)
+            data = self.earlier_tokens(vocabulary) or tokens.prepare(
+                self.source, self.out, vocabulary, fit_vocab, template_options, strict=not self.began_earlier
+            )
+        data.cuts_conversations = not self.began_earlier
         remedy = "or lower --max-seq-len" if self.task["script"] == "train.py" else "by --data or --own-tokens"
         data.set_window(window, f"add text {remedy}")
         return data
+
+    def earlier_tokens(self, vocabulary: Tokenizer | int) -> tokens.Corpus | None:
+        """Today's reader may refuse the records that an earlier version began a run on, or find others in them."""
+        if not self.began_earlier or isinstance(vocabulary, int) or not tokens.has_records(self.source):
+            return None
+        note("an earlier version began this run, so it keeps that version's records and windows; a new run is checked")
+        if self.flags.given(DataConfig):
+            return None
+        return tokens.as_tokenised(self.out, self.state["fingerprint"], vocabulary)
 
     def run(self, kind: type[AnyRun], model: torch.nn.Module, data: tokens.Corpus, cfg: TrainConfig) -> AnyRun:
         keep_freed_memory()
@@ -115,7 +130,7 @@ class Start:
             return run
         changed = f"the text has changed since {self.last} was saved; restore it, or start a new run from that file"
         if data.fingerprint != self.state["fingerprint"]:
-            require(data.has_records and self.state.get("record_rule", 1) < RECORD_RULE, changed)
+            require(self.state.get("record_rule", 1) < RECORD_RULE and tokens.has_records(self.source), changed)
             note("warning: the records have changed, or the version that began this run misread some; going on")
         data.prompt, data.description = self.saved.get("prompt", ""), self.saved["trained_on"]
         run.restore(self.state)

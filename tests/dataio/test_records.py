@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,11 @@ LAYOUTS = {
     "an answer in JSON": ({"instruction": "Q", "output": json.dumps(TWO)}, chat("Q", json.dumps(TWO))),
     "a prompt that begins as JSON": ({"prompt": '[{"value": 1}]?', "completion": "A"}, chat('[{"value": 1}]?', "A")),
     "an answer with a role": ({"prompt": "Q", "completion": [{"role": "CEO"}]}, chat("Q", '[{"role": "CEO"}]')),
+    "a system field and a system turn": (
+        {"system": "field", "messages": [{"role": "system", "content": "S"}, *QA]},
+        [{"role": "system", "content": "S"}, *QA],
+    ),
+    "harmless fields": ({"id": 1, "category": "c", "prompt": "Q", "question": "Q", "answer": "A"}, QA),
     "chosen after turns": (
         {
             "conversations": [{"from": "human", "value": "Q"}],
@@ -71,8 +77,7 @@ def test_every_layout_gives_the_messages_to_training_and_the_prompts_to_evaluati
         }
     assert read(save(name, WRITERS[name]([record]))) == [messages]
     (question,) = load_questions(name, Path())
-    assert question.turns == tuple(each["content"] for each in messages if each["role"] == "user")
-    assert question.system == "".join(each["content"] for each in messages if each["role"] == "system")
+    assert question.request(name, [], chat=True) == messages[:-1]
 
 
 def learned(*rows):
@@ -156,6 +161,11 @@ def test_the_header_is_found_among_parsed_rows(table):
         ("a.csv", "Text,TEXT\na,b\n", '2 columns named "text"'),
         ("a.tsv", 'id\ttext\n1\t"Hi\n2\tthere\n3\tbye"\n', "a quote joins lines"),
         ("a.tsv", 'text\n"Hi\nthere\nbye"\n', "a quote joins lines"),
+        ("a.tsv", 'text\n"Hi\n\nbye"\n', "a quote joins lines"),
+        ("a.tsv", 'id\ttext\n1\t"Hi\n\n2\tbye"\n', "a quote joins lines"),
+        ("a.tsv", 'text\tnote\n"Hi\tx\nbye\ty"\n', "a quote joins lines"),
+        ("a.tsv", 'id\ttext\tnote\n1\t"Hi\n2\tbye"\n', "a quote joins lines"),
+        ("a.csv", "id, text\n1,     def f():\n", "may be padding"),
     ],
 )
 def test_an_ambiguous_table_gets_a_message(name, table, message):
@@ -192,8 +202,22 @@ def test_a_label_alone_does_not_make_a_data_set_of_a_file_among_source_code(name
 
 
 def test_a_list_of_texts_is_a_prompt_of_several_turns():
-    Path("a.jsonl").write_text(json.dumps({"prompt": ["a", "b"]}))
+    Path("a.jsonl").write_text(json.dumps({"prompt": ["a", "b"], "category": "c"}))
     assert load_questions("a.jsonl", Path())[0].turns == ("a", "b")
+
+
+def test_a_comma_in_a_columns_name_is_no_dialect():
+    assert read(save("a.csv", b'text,"notes, misc"\n    def f():,x\n')) == ["    def f():"]
+
+
+def test_a_long_cell_of_digits_is_no_slower_than_another():
+    def seconds(cell):
+        save("a.csv", f"id,,note\n1,text,{cell}x\n2,b,c\n".encode())
+        began = time.process_time()
+        list(records.read_records(Path("a.csv"), ["text"]))
+        return time.process_time() - began
+
+    assert seconds("1" * 20_000) < seconds("a" * 20_000) + 0.5
 
 
 def test_the_named_column_is_read_whatever_the_others_hold():
@@ -251,7 +275,7 @@ def test_the_first_example_is_shown_and_no_step_has_nothing_to_learn(capsys):
     train.main([*SMALL, "--data", "a.jsonl", "--valid", save("v.txt", b"valid"), "--steps", "20", "--batch-size", "1"])
     said = capsys.readouterr().err
     assert r"<|endoftext|>user\nHi\x1b<|endoftext|>assistant\n⟦雨<|endoftext|>⟧" in said
-    assert "5 conversation(s) have a question longer than the window of 32 tokens" in said and "--max-seq-len" in said
+    assert "and 5 of them keep no answer" in said and "--max-seq-len" in said
     assert all(json.loads(line)["loss"] > 0 for line in Path("checkpoints/log.jsonl").read_text().splitlines())
 
 
@@ -348,6 +372,7 @@ def test_distilling_takes_template_options_and_keeps_the_system_message(monkeypa
     distill.main(f"{flags} --data a.jsonl --out given".split())
     for options, thinks in [({"enable_thinking": False}, True), ({}, False)]:
         data = tokens.prepare(DataConfig(("a.jsonl",)), Path("given"), tokenizer, template_options=options)
+        data.set_window(64)
         assert ("<think>" in data.first_example()) == thinks
     with pytest.raises(UserError, match="--template-option is for conversations"):
         tokens.prepare(DataConfig((save("a.txt", b"text"),)), Path("out"), byte_tokenizer(), template_options={"a": 1})

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dataio.conversations import unmasked
-from dataio.tokens import Corpus, thinned, valid_batches
+from dataio.tokens import Corpus
 from decoding.engine import Engine
 from support.console import progress_bar
 from support.devices import gains_by_bfloat16
@@ -105,10 +105,10 @@ class BlockLoss(nn.Module):
         return loss, shown
 
     @torch.no_grad()
-    def validate(self, data: Corpus) -> Report:
+    def validate(self, data: Corpus, most_tokens: int = VALID_TOKENS) -> Report:
         """Σ min(p, q) for each draft in a block, and the share of drafts that would be rejected."""
         cfg, overlaps, masks = self.network.cfg, [], []
-        batches = list(valid_batches(thinned(data.valid, VALID_TOKENS, cfg.max_seq_len), cfg.max_seq_len, 1))
+        batches = data.valid_sample(most_tokens, batch_size=1)
         for windows in progress_bar(batches, desc="validating", leave=False, delay=2):
             if windows.shape[1] >= cfg.block_size:
                 p, logits, scored = self.drafted(windows.to(self.head.device))

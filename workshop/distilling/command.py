@@ -14,7 +14,6 @@ from config import (
     DataConfig,
     DistillConfig,
     DrafterConfig,
-    SampleConfig,
     TrainConfig,
     UserError,
     flag,
@@ -45,6 +44,7 @@ Validate = Callable[[Corpus], Report]
 Training = tuple[Run, nn.Module, Validate]
 Fit = Callable[[Run, nn.Module, Validate, str], None]  # train.py's loop
 LARGE = 50e6  # weights
+BRIEF = 160  # tokens in a typical call of generate.py
 
 
 def rounded_teacher(
@@ -75,13 +75,15 @@ def check_flags(flags: Flags, kind: str) -> None:
         require(False, f"{flag(name)} does nothing for --drafter {kind}; leave it out")
     for name in sorted(flags.values.keys() & {"own_tokens", "own_temperature", "prompts"}):
         require("data" not in flags.values, f"give --data or {flag(name)}, not both")
-    for name in sorted(flags.values.keys() & {"text_field", "encoding", "raw"}):
+    for name in sorted(flags.values.keys() & {"text_field", "encoding", "raw", "no_chat"}):
         require("data" in flags.values or "resume" in flags.values, f"{flag(name)} describes --data; give that too")
+    for name in sorted(flags.values.keys() & {"question_template", "answer_template"}):
+        require(flags.values.keys() & {"data", "prompts", "resume"}, f"{flag(name)} needs --data or --prompts")
 
 
 def as_users_decode(generator_class: type[BaseGenerator], model: LanguageModel, run: Run) -> BaseGenerator:
     """On the engine that generate.py would choose. Only a large model is worth waiting for its kernels."""
-    job = None if is_large(model) else Job(1, SampleConfig.max_new_tokens, prefers_model_py=True)
+    job = None if is_large(model) else Job(1, BRIEF, prefers_model_py=True)
     return generator_class(model, run.data.tokenizer, run.dist.device, job=job)
 
 
@@ -99,7 +101,7 @@ def prepare_head(generator_class: type[BaseGenerator], start: Start, options: Di
     objective = DraftLoss(model, unroll, cfg)
     run = start.run(DistillingRun, model, data, cfg)
     run.start_generator = lambda: as_users_decode(generator_class, open_model(run.out / "best.pt")[0], run)
-    return run, objective, lambda data: objective.validate(affordable(run, HEAD_VALID_TOKENS))
+    return run, objective, lambda data: objective.validate(data, affordable(run, HEAD_VALID_TOKENS))
 
 
 def prepare_block_drafter(generator_class: type[BaseGenerator], start: Start, options: DistillConfig) -> Training:
@@ -137,7 +139,7 @@ def prepare_block_drafter(generator_class: type[BaseGenerator], start: Start, op
 
     def validate(data: Corpus) -> Report:
         run.save(f"step-{run.at.step:06}.pt")  # for evaluate.py to compare
-        return objective.validate(affordable(run, VALID_TOKENS))
+        return objective.validate(data, affordable(run, VALID_TOKENS))
 
     run.start_generator = lambda: as_users_decode(generator_class, model, run)
     return run, objective, validate

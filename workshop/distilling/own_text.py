@@ -5,23 +5,26 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from config import (
-    SampleConfig,
-)
+from config import DistillConfig, SampleConfig, require
 from dataio.bpe import Tokenizer
+from dataio.chat_template import Messages
+from dataio.layouts import ANSWER_START
 from dataio.saving import append_line, recover_lines
 from decoding.engine import fetch
 from decoding.history import History
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
-from support.console import progress_bar
+from support.console import note, progress_bar
 from workshop.evaluation.prompt_sets import request_for
+from workshop.evaluation.race import fitting_tokens
 from workshop.models.llama import LanguageModel
 from workshop.runtime.batch import Order
 from workshop.runtime.completion import Completion
@@ -33,7 +36,9 @@ TOPICS = (
     "What is 15% of 240? Show the steps.", "Describe a harbour at dawn.", "Write a polite letter to a landlord.",
 )  # fmt: skip
 
-Texts = list[tuple[list[int], int]]  # each text's tokens, and how many of them the model generated
+FILTERS: dict[str, Any] = {"top_k": 50, "top_p": 0.95}  # fixed, so that a lost file is written again as it was
+
+Texts = list[tuple[list[int], int, list[int]]]  # each text's tokens, how many the model generated, and its prompt's
 
 
 def token_counts(path: Path) -> list[int]:
@@ -55,12 +60,13 @@ def collect(
     with suppress(FileNotFoundError):  # where earlier versions left unfinished writing
         path.with_name(path.name + ".partial").replace(path)
     counts = token_counts(path)
+    decode = partial(tokenizer.inner.decode, skip_special_tokens=False)  # a template's tokens stay
     with progress_bar(desc="writing text", total=n_tokens, initial=sum(counts)) as bar:
         while (lacking := n_tokens - sum(counts)) > 0 and in_time(sum(counts)):
             texts = write(len(counts), lacking)
-            for number, (ids, count) in enumerate(texts, start=1):
-                text = tokenizer.inner.decode(ids, skip_special_tokens=False)  # a template's tokens stay
-                append_line(path, {"text": text, "tokens": count, "more": number < len(texts)})
+            for number, (ids, count, prompt) in enumerate(texts, start=1):
+                record = {"text": decode(ids), "tokens": count, "more": number < len(texts)}
+                append_line(path, record | ({ANSWER_START: len(decode(prompt))} if prompt else {}))
                 counts.append(count)
             bar.update(min(n_tokens, sum(counts)) - bar.n)
 
@@ -72,13 +78,14 @@ def write_freely(
     n_tokens: int,
     rng: Randomness,
     limit: int,
-    temperature: float = SampleConfig.temperature,
+    temperature: float = DistillConfig.own_temperature,
     deadline: float = math.inf,
 ) -> Texts:
     """Texts that need no prompt are all as long as each other at every step, so many can be written at once."""
     count = max(1, min(-(-n_tokens // limit), 128, 2**31 // model.new_cache(limit).rows.nbytes))
     cache, bos = model.new_cache(limit, count), tokenizer.encode("", bos=True)
-    history = History(bos, limit, SampleConfig(temperature=temperature), tokenizer)  # with no penalties, one serves all
+    sampling = SampleConfig(max_new_tokens=limit, temperature=temperature, **FILTERS)
+    history = History(bos, limit, sampling, tokenizer)  # with no penalties, one serves all
     # Left to itself, a model nearly always opens with one kind of text. A random token leads into every kind.
     rows = [[*bos, rng.choose(np.ones(tokenizer.vocab_size), len(bos))] for _ in range(count)]
     for _ in progress_bar(range(limit - len(bos)), desc=f"{count} texts at once", leave=False):
@@ -90,12 +97,20 @@ def write_freely(
             break
     breaks = {*tokenizer.eos_ids, *bos}
     runs = [(ended, list(ids)) for row in rows for ended, ids in groupby(row, breaks.__contains__)]
-    return [(ids, len(ids)) for ended, ids in runs if not ended] or [([], count * limit)]
+    return [(ids, len(ids), []) for ended, ids in runs if not ended] or [([], count * limit, [])]
 
 
-Prompt = str | list[str]  # alone, or after its system message
+Prompt = str | list[str] | Messages  # a text alone, a text after its system message, or given turns
 PARALLEL = 16  # answers that the model writes at once, on an engine that gains by it
 LEAST_WINDOWS = 3  # of its own text, however little time there is
+MORE_ROOM = "give shorter --prompts or, for a block drafter, a higher --max-seq-len"
+
+
+def as_request(prompt: Prompt, tokenizer: Tokenizer) -> str | Messages:
+    parts: list[Any] = ["", prompt] if isinstance(prompt, str) else prompt
+    if isinstance(parts[0], dict):
+        return parts
+    return request_for("", (parts[1],), [], bool(tokenizer.chat_template), parts[0])
 
 
 def write_own_text(
@@ -106,7 +121,7 @@ def write_own_text(
     prompts: Sequence[Prompt] = ("",),
     limit: int | None = None,
     template_options: dict[str, object] | None = None,
-    temperature: float = SampleConfig.temperature,
+    temperature: float = DistillConfig.own_temperature,
     deadline: float = math.inf,
 ) -> None:
     """The text that a drafter meets in use is the model's own. At the `deadline`, a few windows are enough."""
@@ -114,12 +129,21 @@ def write_own_text(
     length = min(limit or generator.context, generator.context)
     answers: Iterator[Completion] | None = None
 
-    def order(sample: int) -> Order:
-        prompt = prompts[sample % len(prompts)]
-        system, text = ("", prompt) if isinstance(prompt, str) else prompt
-        request = request_for("", (text,), [], bool(tokenizer.chat_template), system)
-        sampling = {"seed": seed, "max_new_tokens": length, "temperature": temperature}
-        return Order(request, sample, {**sampling, "template_options": template_options})
+    n_too_long = 0
+
+    def fitting() -> Iterator[list[int]]:
+        nonlocal n_too_long
+        for prompt in prompts:
+            if ids := fitting_tokens(as_request(prompt, tokenizer), tokenizer, template_options, length - 1):
+                yield ids
+            else:
+                n_too_long += 1
+        require(n_too_long < len(prompts), f"no prompt leaves room for an answer in {length:,} tokens; {MORE_ROOM}")
+
+    def orders(first: int) -> Iterator[Order]:
+        for sample, ids in itertools.islice(enumerate(itertools.cycle(fitting())), first, None):
+            sampling = {"seed": seed, "max_new_tokens": length - 1 - len(ids), "temperature": temperature}
+            yield Order(ids, sample, sampling | FILTERS)
 
     def write(sample: int, lacking: int) -> Texts:
         nonlocal answers
@@ -128,12 +152,15 @@ def write_own_text(
             return write_freely(generator.target_model, tokenizer, lacking, rng, length, temperature, deadline)
         if answers is None:  # no more at once than could be needed
             parallel = min(PARALLEL, -(-lacking // length)) if generator.target_engine.shares_passes else 1
-            answers = generator.stream_many(map(order, itertools.count(sample)), parallel)
+            answers = generator.stream_many(orders(sample), parallel)
         meta = next(answers).finish()
-        ids = (meta["prompt_ids"] + meta["ids"])[len(tokenizer.encode("", bos=True)) :]
-        return [(ids[:-1] if meta["finish_reason"] == "eos" else ids, meta["tokens"])]
+        prompt = meta["prompt_ids"][len(tokenizer.encode("", bos=True)) :]
+        answer = meta["ids"][:-1] if meta["finish_reason"] == "eos" else meta["ids"]
+        return [(prompt + answer, meta["tokens"], prompt)]
 
     def in_time(written: int) -> bool:
         return written < LEAST_WINDOWS * length or time.perf_counter() < deadline
 
     collect(write, tokenizer, n_tokens, path, in_time)
+    if n_too_long:
+        note(f"skipped {n_too_long:,} prompt(s) that leave no room for an answer in {length:,} tokens; {MORE_ROOM}")

@@ -28,7 +28,7 @@ class DistillingRun(Run):
         winner: str | None = draft
         if self.dist.is_main:
             temperature = self.task["own_temperature"]
-            winner = judge(self.start_generator(), draft, longest, self.data.valid, temperature, seconds_to_judge(self))
+            winner = judge(self.start_generator(), draft, longest, self.data, temperature, seconds_to_judge(self))
         flags = ["--ckpt", target]
         if winner:
             flags += ["--spec"] if winner == "mtp" else ["--draft", winner]

@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from config import (
-    SampleConfig,
-    TrainConfig,
-    require,
-)
+from config import DistillConfig, TrainConfig, require
 from dataio.bpe import Tokenizer
 from dataio.tokens import Corpus
 from support.console import note
@@ -17,7 +13,7 @@ from training.start import Start
 from workshop.distilling.own_text import TOPICS, Prompt, token_counts, write_own_text
 from workshop.distilling.time_limit import time_to_write
 from workshop.engines.launcher import Job
-from workshop.evaluation.prompt_sets import load_questions
+from workshop.evaluation.prompt_sets import Question, load_questions
 from workshop.models.drafter_file import fingerprint
 from workshop.models.llama import LanguageModel
 from workshop.runtime.generator import BaseGenerator
@@ -36,7 +32,7 @@ def own_text_file(
     prompts = start.task["own_prompts"]
     options = start.task.get("template_options", {})
     temperature = start.task["own_temperature"]
-    unusual = options if temperature == SampleConfig.temperature else options | {"own_temperature": temperature}
+    unusual = options if temperature == DistillConfig.own_temperature else options | {"own_temperature": temperature}
     identity = (fingerprint(model), prompts, start.task["own_tokens"], cfg.seed, window, *unusual.items())
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
@@ -50,6 +46,12 @@ def own_text_file(
                 write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline)
     start.settle(written_tokens=min(n_tokens, sum(token_counts(path))))
     return path
+
+
+def first_prompt(question: Question, chat: bool) -> Prompt:
+    if question.given or question.prefill:
+        return question.request("", [], chat)
+    return [question.system, question.turns[0]] if question.system else question.turns[0]
 
 
 def load_text(
@@ -73,8 +75,8 @@ def load_text(
         prompts = [""] if tokenizer.encode("", bos=True) and not tokenizer.chat_template else list(TOPICS)
         if file := start.task["prompts"]:
             require(Path(file).expanduser().is_file(), f"--prompts {file} is not a file")
-            questions = load_questions(file, Path())
-            prompts = [[each.system, each.turns[0]] if each.system else each.turns[0] for each in questions]
+            questions = load_questions(file, Path(), start.source.question_template, start.source.answer_template)
+            prompts = [first_prompt(each, bool(tokenizer.chat_template)) for each in questions]
             if count := sum(len(each.turns) > 1 for each in questions):
                 note(f"{count:,} prompt(s) have several turns, and the model answers only the first")
         start.settle(own_prompts=prompts)  # so that a resumed run can write a lost or damaged file again

@@ -4,9 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
-from dataio.tokens import Corpus, thinned
 from support.console import note
 from training.run import Run
 from training.start import Start
@@ -46,8 +44,8 @@ def seconds_to_judge(run: Run) -> float:
     return min(JUDGING * run.at.seconds, LONGEST_ENDING / 2)
 
 
-def affordable(run: Run, most_tokens: int) -> Corpus:
-    """The run's text, with as much held out as it has time to validate on. The first validation decides for all."""
+def affordable(run: Run, most_tokens: int) -> int:
+    """The held-out tokens that the run has time to validate on. The first validation decides for all."""
     if run.cfg.minutes:
-        most_tokens = run.task.setdefault("valid_tokens", min(most_tokens, run.tokens // TRAINED_PER_VALIDATED))
-    return replace(run.data, valid=thinned(run.data.valid, most_tokens, run.data.window))
+        return run.task.setdefault("valid_tokens", min(most_tokens, run.tokens // TRAINED_PER_VALIDATED))
+    return most_tokens

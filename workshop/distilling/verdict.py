@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from dataio.conversations import unmasked
-from dataio.tokens import as_batch
+from dataio.tokens import Corpus, as_batch
 from support.console import note, progress_bar
+from workshop.distilling.own_text import FILTERS
 from workshop.evaluation.race import timed_turn
 from workshop.evaluation.results import PLAIN
 from workshop.evaluation.scoring import Sample, figures
@@ -18,14 +19,22 @@ PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 64, 64
 LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of so short a timing
 
 
-def openings(tokens: np.ndarray, length: int) -> Iterator[list[int]]:
-    """Stretches from all over the held-out text."""
-    for start in np.unique(np.linspace(0, max(0, len(tokens) - length), PROMPTS).astype(int)):
-        yield unmasked(as_batch([tokens[start : start + length]]))[0].tolist()
+def openings(data: Corpus, length: int) -> Iterator[list[int]]:
+    """From all over the held-out text: a conversation up to its first answer, or else a stretch of `length` tokens."""
+    if data.starts:
+        spans = data.segments[1].spans
+    else:
+        starts = np.unique(np.linspace(0, max(0, len(data.valid) - length), PROMPTS).astype(int))
+        spans = np.stack([starts, starts + length], axis=1)
+    for start, end in spans[:: -(-len(spans) // PROMPTS)]:
+        window = as_batch([data.valid[start:end]])[0]
+        is_masked = [*(window[1:] < 0).tolist(), False]
+        count = 1 + is_masked.index(False) if is_masked[0] else length
+        yield unmasked(window[:count]).tolist()
 
 
 def judge(
-    generator: BaseGenerator, draft: str, longest: int, held_out: np.ndarray, temperature: float, seconds: float
+    generator: BaseGenerator, draft: str, longest: int, data: Corpus, temperature: float, seconds: float
 ) -> str | None:
     """Race plain decoding, `draft` and the lookup, for about `seconds`. Returns the --draft that pays best, if any."""
     deadline = time.perf_counter() + seconds
@@ -37,8 +46,8 @@ def judge(
         "ngram": {"draft": "ngram"},
     }
     samples: dict[str, list[Sample]] = {name: [] for name in ways}
-    prompts = list(openings(held_out, min(PROMPT_TOKENS, generator.context // 2)))
-    sampling = {"max_new_tokens": min(NEW_TOKENS, generator.context // 2), "temperature": temperature}
+    prompts = [ids[: generator.context - 1] for ids in openings(data, min(PROMPT_TOKENS, generator.context // 2))]
+    sampling = {"max_new_tokens": min(NEW_TOKENS, generator.context // 2), "temperature": temperature} | FILTERS
     with progress_bar(prompts, desc="trying the drafter", leave=False, delay=2) as bar:
         for index, prompt in enumerate(bar):
             for name, options in ways.items():

@@ -3,14 +3,16 @@
 import hashlib
 import http.client
 import urllib.request
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from config import UserError, require
+from config import DataConfig, UserError, require
+from dataio.chat_template import Messages
 from dataio.files import format_of, open_bytes, open_text
 from dataio.layouts import RecordReader
+from dataio.messages import are_messages, said
 from dataio.records import FORMATS, Records, read_records
 from dataio.saving import replacing
 from support.console import note
@@ -18,16 +20,28 @@ from support.console import note
 MAX_FILE = 50_000_000  # bytes, once unpacked
 MAX_QUESTIONS = 1_000_000
 AS_UTF8 = "save it as UTF-8"
-OWN_FIELDS = ("turns", "category", "task_id")  # beside those of any record
+OWN_FIELDS = ("turns", "category", "task_id", "continue_final_message")  # beside those of any record
 
 
 @dataclass(frozen=True)
 class Question:
     turns: tuple[str, ...]
     reference: str | None = None  # GSM8K's answer, or HumanEval's task id
-    # The repr names the journal of an unfinished run, so it leaves these out.
-    system: str = field(default="", repr=False)
-    category: str = field(default="", repr=False)
+    system: str = ""
+    category: str = ""
+    given: tuple[dict[str, Any], ...] = ()  # the record's own messages before those, with their answers
+    prefill: str = ""  # how the last answer begins
+
+    def __repr__(self) -> str:
+        """It names the journal of an unfinished run, so for the same question it must never change."""
+        more = f", {self.given!r}, {self.prefill!r}" if self.given or self.prefill else ""
+        return f"Question(turns={self.turns!r}, reference={self.reference!r}{more})"
+
+    def request(self, benchmark: str, answers: list[str], chat: bool) -> str | Messages:
+        asked = request_for(benchmark, self.turns, answers, chat, self.system)
+        begun = [said("assistant", self.prefill)] if self.prefill and len(answers) + 1 == len(self.turns) else []
+        messages = [*self.given, *([said("user", asked)] if isinstance(asked, str) else asked), *begun]
+        return messages if chat else "\n\n".join(message["content"] for message in messages)
 
 
 @dataclass(frozen=True)
@@ -73,24 +87,24 @@ STORIES = (
 def load_questions(
     name: str, data_dir: Path, question_template: str | None = None, answer_template: str | None = None
 ) -> list[Question]:
+    reader = RecordReader(DataConfig(question_template=question_template, answer_template=answer_template), True)
     if name == "stories":
-        return [Question((text,)) for text in STORIES]
+        return [question for text in STORIES if (question := as_question(text, name, name, reader))]
     path = locate(name, data_dir) if name in SOURCES else Path(name).expanduser()
     require(path.is_file(), f"--benchmarks {name} is neither a file nor one of stories, {', '.join(SOURCES)}")
     too_large = f"{path} holds over {MAX_FILE // 10**6} MB or {MAX_QUESTIONS:,} prompts; give fewer"
     with open_bytes(path) as unpacked:
         require(len(unpacked.read(MAX_FILE + 1)) <= MAX_FILE, too_large)
-    reader = RecordReader(prompts_only=True)
     is_data_set = format_of(path) in FORMATS
     records = read_records(path, reader.columns + OWN_FIELDS, remedy=AS_UTF8) if is_data_set else lines(path)
     found = []
     size = 0
     for where, record in records:
         found.append(question := as_question(record, name, where, reader))
-        size += sum(map(len, (question.system, *question.turns))) if question else 0  # Parquet is packed inside
+        size += len(question.system + repr(question)) if question else 0  # Parquet is packed inside
         require(size <= MAX_FILE and len(found) <= MAX_QUESTIONS, too_large)
     questions = [question for question in found if question]
-    reader.unused -= set(OWN_FIELDS)
+    reader.ignored.update(OWN_FIELDS)
     if name not in SOURCES and reader.notes():
         note(f"read {len(questions):,} prompt(s) from {path}{reader.notes()}")
     require(questions, f"{path} holds no prompts")
@@ -114,21 +128,28 @@ def spread(questions: list[Question]) -> list[Question]:
 
 
 def as_question(record: Any, benchmark: str, where: str, reader: RecordReader) -> Question | None:
-    fields = record if isinstance(record, dict) else {"turns" if isinstance(record, list) else "prompt": record}
+    name = "messages" if are_messages(record) else "turns" if isinstance(record, list) else "prompt"
+    fields = record if isinstance(record, dict) else {name: record}
     content = reader.read(fields, where)
-    require(
-        content is not None, f'{where} has no text under "prompt", "question", "text" or "turns", and no conversation'
-    )
+    unknown = f'{where} has no "prompt", "question", "text", "turns" or "messages"; give a --question-template'
+    require(content is not None, unknown)
     if not content:
         reader.skipped["empty record(s)"] += content == ""
         return None
-    key = {"gsm8k": "answer", "humaneval": "task_id"}.get(benchmark)
-    require(key is None or key in fields, f'{where} has no "{key}"')
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    asked = tuple(message["content"] for message in messages if message["role"] == "user")
-    system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    if reader.answer:
+        reference: str | None = reader.answer.render(fields, where)
+    else:
+        key = {"gsm8k": "answer", "humaneval": "task_id"}.get(benchmark)
+        require(key is None or key in fields, f'{where} has no "{key}"')
+        reference = str(fields[key]) if key else None
+    messages = [said("user", content)] if isinstance(content, str) else content
+    prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+    n_given = max((i + 1 for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    asked = tuple(message["content"] for message in messages[n_given:] if message["role"] == "user")
+    require(asked, f"{where} has no question after its last answer; end it with a message of the user's")
+    system = "\n\n".join(message["content"] for message in messages[n_given:] if message["role"] == "system")
     category = "" if fields.get("category") is None else str(fields["category"])
-    return Question(asked, str(fields[key]) if key else None, system, category)
+    return Question(asked, reference, system, category, tuple(messages[:n_given]), prefill)
 
 
 def locate(name: str, data_dir: Path) -> Path:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from dataio.prompts import tokenise_prompt
+from dataio.bpe import Tokenizer
+from dataio.chat_template import Messages
+from dataio.prompts import MAX_TOKENISED, tokenise_prompt
 from support.console import progress_bar
 from support.settings import printable
 from workshop.evaluation import scoring
-from workshop.evaluation.prompt_sets import Question, request_for
+from workshop.evaluation.prompt_sets import Question
 from workshop.evaluation.results import PLAIN, Journal, Subject, block_size
 from workshop.evaluation.stopwatch import Stopwatch
 from workshop.runtime.batch import Order
@@ -17,6 +19,19 @@ from workshop.runtime.generator import BaseGenerator
 from workshop.runtime.thoughts import starts_in_thought
 
 Runs = dict[str, scoring.Sample]  # of one question, by their names
+
+
+def fitting_tokens(
+    request: str | Messages, tokenizer: Tokenizer, options: dict[str, object] | None, context: int
+) -> list[int] | None:
+    """None if they leave no room for an answer. A last message of the assistant's is to be continued."""
+    texts = [request] if isinstance(request, str) else [message["content"] for message in request]
+    if any(len(text.encode()) > MAX_TOKENISED for text in texts):
+        return None
+    if not isinstance(request, str) and request[-1]["role"] == "assistant":
+        options = {**(options or {}), "continue_final_message": True}
+    ids = tokenise_prompt(request, tokenizer, options)
+    return ids if len(ids) < context else None
 
 
 def timed_turn(generator: BaseGenerator, ids: list[int], index: int, options: dict[str, Any]) -> dict[str, Any]:
@@ -55,9 +70,9 @@ def answer(
         for index, runs in list(unfinished.items()):
             question = questions[index]
             answers = [turn["text"] for turn in runs[PLAIN]]  # everyone goes on from the same conversation
-            request = request_for(benchmark, question.turns, answers, subject.chat, question.system)
-            ids = tokenise_prompt(request, generator.tokenizer, subject.about["template_options"])
-            if len(ids) >= generator.context:
+            request = question.request(benchmark, answers, subject.chat)
+            ids = fitting_tokens(request, generator.tokenizer, subject.about["template_options"], generator.context)
+            if ids is None:
                 del unfinished[index]
                 yield index, None
             else:
@@ -89,9 +104,8 @@ def run_benchmark(
 ) -> None:
     parallel = subject.about["parallel"]
     left = [index for index in range(len(questions)) if subject.key(name, index) not in journal.done]
-    at_once = (
-        1 if parallel == 1 else 8 * parallel
-    )  # enough that the last few, in passes that are not full, count little
+    # Enough that the last few, in passes that are not full, count little.
+    at_once = 1 if parallel == 1 else 8 * parallel
     with progress_bar(
         desc=printable(name), unit="prompt", total=len(questions), initial=len(questions) - len(left)
     ) as bar:
@@ -105,5 +119,6 @@ def run_benchmark(
                     "temperature": sampling["temperature"],
                 }
                 engine = generator.target_engine.name
-                journal.add(subject.key(name, index), runs, engine, **about, **asdict(questions[index]))
+                about |= {key: getattr(questions[index], key) for key in ("turns", "reference", "system", "category")}
+                journal.add(subject.key(name, index), runs, engine, **about)
                 bar.update()

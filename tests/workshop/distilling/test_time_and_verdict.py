@@ -100,7 +100,8 @@ def judged(monkeypatch, rounds, seconds):
         return {"ids": [1] * 12, "seconds": seconds.get(draft, 4), "rounds": [(start, 0, 0) for start in starts]}
 
     monkeypatch.setattr(verdict, "timed_turn", turn)
-    return verdict.judge(SimpleNamespace(context=100), "mine", 3, np.arange(200), 0.8, seconds=9)
+    data = SimpleNamespace(starts=(), valid=np.arange(200))
+    return verdict.judge(SimpleNamespace(context=100), "mine", 3, data, 0.8, seconds=9)
 
 
 @pytest.mark.parametrize(("ours", "lookup", "winner"), [(2, 3, "mine"), (3, 2, "ngram"), (4, 5, None)])
