@@ -38,6 +38,10 @@ UNUSABLE = "conversation(s) with no answer, an empty message, an unknown role, a
 MARKED_BAD = "answer(s) marked as bad or unweighted"
 REJECTED = "rejected answer(s), each beside a chosen one"
 REPLACED = "prompt(s) whose answer is a conversation with a prompt of its own"
+REMEDY = (
+    'remove it, or say what is meant, as in --question-template "{{ question }} {{ choices }}" --answer-template '
+    '"{{ choices[answer] }}"; a vote in "label" must be true or false'
+)
 YES, NO = ("true", "1", "1.0"), ("false", "0", "0.0")
 MOST_NAMES = 12
 
@@ -96,7 +100,8 @@ class RecordReader:
             text = str(record[field])
             return [said(BARE_PROMPT, as_text(text[:start])), said("assistant", as_text(text[start:]))]
         wants_turns = self.wants_answers or self.prompts_only or (field in CONVERSATIONS and not self.cfg.raw)
-        has_turns = self.question or not left.keys().isdisjoint((*LEADING, "turns"))
+        is_templated = self.question and (self.prompts_only or not self.named.isdisjoint(record))
+        has_turns = is_templated or not left.keys().isdisjoint((*LEADING, "turns"))
         content = None
         if self.may_chat and (not (is_text and field in left) or (wants_turns and has_turns)):
             try:
@@ -115,11 +120,7 @@ class RecordReader:
 
     def refuse(self, doubtful: list[str], record: Fields, where: str) -> None:
         if doubtful and self.strict:
-            question = next((name for name in QUESTIONS if name in record), "question")
-            answer = next((name for name in ANSWERS if name in record), "answer")
-            flags = f'--question-template "{{{{ {question} }}}}" --answer-template "{{{{ {answer} }}}}"'
-            cause = f'{where} has the field "{doubtful[0]}", which could be part of the task or a vote on its answer'
-            raise Damaged(f"{cause}; say what is meant, as in {flags}, with every field that belongs", record)
+            raise Damaged(f'{where} has the field "{doubtful[0]}", which could be part of the task; {REMEDY}', record)
 
     def conversation(self, record: Fields, left: Fields, where: str) -> str | Messages | None:
         turns = self.turns(record, left, where)
@@ -144,7 +145,8 @@ class RecordReader:
                 answers[-1]["weight"] = 0
         self.skipped[MARKED_BAD] += sum(not is_learned(answer) for answer in answers)
         if self.cfg.no_chat:
-            require(roles == ["user", "assistant"], f"{where} has more than one question and answer; drop --no-chat")
+            if roles != ["user", "assistant"]:
+                raise Damaged(f"{where} has more than one question and its answer; leave out --no-chat", record)
             messages[0]["role"] = BARE_PROMPT
         return messages if any(map(is_learned, answers)) else []
 

@@ -24,7 +24,7 @@ FORMATS = (*JSON_LINES, ".jsonlines", ".ldjson", ".json", ".csv", ".tsv", ".parq
 MAX_LINE = 250_000_000  # characters
 MAX_JSON_ARRAY = 100_000_000
 AS_LINES = "convert it to JSON Lines"
-AS_ROWS = ', as pandas does with to_json(orient="records")'
+AS_ROWS = 'save it with a record for each row, as pandas does with to_json(orient="records")'
 UNREAD = "(not read)"
 
 Records = Iterator[tuple[str, object]]  # each after a "file, line N" for error messages
@@ -49,6 +49,8 @@ def read_records(
             return
         try:
             yield from json_records(bounded_lines(stream, path), path, columns)
+        except Damaged:
+            raise
         except UserError as error:
             begins_with_a_record = re.match(r'\s*(\[[\s\[]*\{|\{ *")', head)
             raise Damaged(str(error), re.findall(r'"([^"]+)"\s*:', head) if begins_with_a_record else ()) from None
@@ -115,10 +117,11 @@ def json_records(lines: Iterator[str], path: Path, columns: Collection[str]) -> 
 
 def only_record(record: object, path: Path) -> object:
     """Where a file's one record holds nothing but lists or objects, each may be a column, as pandas writes them."""
-    if isinstance(record, dict) and record and "turns" not in record:
+    if isinstance(record, dict) and "turns" not in record:
         holds_messages = any(are_messages(value) or are_messages([value]) for value in record.values())
-        is_table = not holds_messages and all(isinstance(value, list | dict) for value in record.values())
-        require(not is_table, f"{path} may be a table stored by columns; save it with a record for each row{AS_ROWS}")
+        lengths = {len(value) if isinstance(value, list | dict) else 0 for value in record.values()}
+        if len(lengths) == 1 and 0 not in lengths and not holds_messages:
+            raise Damaged(f"{path} may be a table stored by columns; {AS_ROWS}", record)
     return record
 
 

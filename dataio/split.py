@@ -29,6 +29,7 @@ class Split:
 
     Without validation files, the end of each file is held out, so that every source has a part in
     it. All copies of a document are cut at the same place, so no copy gives held-out text away.
+    Near-copies are not detected.
     Conversations are held out whole, and from all over a file, as files of them are often sorted by topic.
     """
 

@@ -115,7 +115,7 @@ def table_rows(
             if header.delimiter == "\t" and len(own) > 1 and may_be_rows(own, row, len(names)):
                 remedy = "save it as CSV or JSON Lines"
                 raise csv.Error("a quote joins lines that may each be a row")
-            if any(row):
+            if "".join(row).strip():
                 yield f"{path}, line {header.end + done}", Cells(zip(names, row + [""] * len(names), strict=False))
     except csv.Error as error:
         raise Damaged(f"{path}, line {header.end + rows.line_num} is malformed ({error}); {remedy}", names) from None

@@ -1,7 +1,7 @@
 """--question-template and --answer-template. A record's fields are their values, and are never rendered themselves."""
 
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, nodes
 
@@ -9,6 +9,16 @@ from config import UserError
 from dataio.chat_template import compiled
 from dataio.records import as_text, unpacked
 from dataio.tables import Cells, Damaged
+
+
+class Text(str):
+    """Where a template expects a list, Jinja would take a text's letters for its items."""
+
+    def __iter__(self) -> NoReturn:
+        raise ValueError(f"{self[:40]!r} is a text and not a list; in a table, write a list as JSON")
+
+    def __getitem__(self, key: Any) -> str:
+        return super().__getitem__(key) if isinstance(key, slice) else next(iter(self))
 
 
 class ListCell(list[Any]):
@@ -19,15 +29,16 @@ def printed(value: object) -> object:
     return value if isinstance(value, Undefined) else as_text(value.text if isinstance(value, ListCell) else value)
 
 
-def typed(cell: str) -> object:
+def typed(value: Any, is_cell: bool) -> object:
     """A table holds only text, but a template needs lists to join and whole numbers to index them with."""
-    if isinstance(value := unpacked(cell), list):
-        listed = ListCell(value)
-        listed.text = cell
+    if is_cell and isinstance(items := unpacked(value), list):
+        listed = ListCell(items)
+        listed.text = value
         return listed
-    if re.fullmatch(r"""(?s)\[['"].*['"]\]""", cell):
-        raise ValueError("a cell holds a list that is not JSON, so save the table as JSON Lines")
-    return int(cell) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell) else cell
+    if is_cell and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
+        return int(value)
+    is_missing = value is None or value != value  # as NaN is
+    return Text(as_text(value)) if is_missing or isinstance(value, str) else value
 
 
 class RecordTemplate:
@@ -46,11 +57,8 @@ class RecordTemplate:
             self.names |= {str(node.value) for node in tree.find_all(nodes.Const)}
 
     def render(self, record: dict[str, Any], where: str) -> str:
+        values = {name: typed(record[name], isinstance(record, Cells)) for name in self.names & record.keys()}
         try:
-            values = {name: value for name, value in record.items() if name in self.names}
-            if isinstance(record, Cells):
-                values = {name: typed(cell) for name, cell in values.items()}
-            values = {name: "" if value is None or value != value else value for name, value in values.items()}  # NaN
             return self.template.render({"record": values} | values)
         except Exception as error:  # the template is the user's program
             fields = ", ".join(record)[:200] or "none"

@@ -32,6 +32,7 @@ from support.settings import printable
 CACHE_VERSION = 2
 STREAMS, OFFSETS = ("train.bin", "valid.bin"), ("train.npy", "valid.npy")
 SHOWN = 120  # tokens of the first example
+FOR_ANSWERS = ("question_template", "answer_template", "no_chat")  # of DataConfig
 NAMES = ("training", "validation")
 
 
@@ -221,7 +222,7 @@ def prepare(
         with writing(folder / "synthetic.txt"):
             train_files = [synthetic.write_stories(folder / "synthetic.txt")]
     split = Split(cfg, train_files, valid_files, strict)
-    for name in ("question_template", "answer_template", "no_chat"):
+    for name in FOR_ANSWERS:
         unused = f"{flag(name)} is for records with a question and an answer, and --data has none; leave it out"
         require(split.n_conversations or not getattr(cfg, name), unused)
     if isinstance(vocabulary, int) and fit_vocab:

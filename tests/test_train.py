@@ -292,7 +292,7 @@ def test_distilling_on_the_models_own_text():
 def test_own_text_reaches_both_of_the_bundled_models_languages():
     generator = Generator.load("bundled", engine="torch", device="cpu")
     texts = own_text.write_freely(generator.target_model, generator.tokenizer, 60 * 12, Randomness(0), limit=12)
-    assert 0.2 < np.mean([generator.tokenizer.decode(ids).isascii() for ids, _ in texts]) < 0.8
+    assert 0.2 < np.mean([generator.tokenizer.decode(ids).isascii() for ids, *_ in texts]) < 0.8
 
 
 @pytest.mark.slow

@@ -160,7 +160,7 @@ class Run:
 
     def command(self, *flags: str) -> str:
         """For pasting into a shell."""
-        chat = ["--chat"] if self.data.tokenizer.chat_template else []
+        chat = ["--chat"] if self.data.tokenizer.chat_template and not self.source.no_chat else []
         return " ".join([as_installed("python generate.py"), *map(quoted, flags), *chat])
 
     def state(self) -> dict[str, Any]:

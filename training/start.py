@@ -69,6 +69,7 @@ class Start:
         # A run that was saved before --raw existed read its files that way.
         saved_source = {"raw": bool(self.last), **self.state.get("data", {})}
         self.source = DataConfig(**saved_source | flags.given(DataConfig))
+        self.settle(**{name: getattr(self.source, name) for name in tokens.FOR_ANSWERS})
         # A run keeps the rule that it began with, however often it is resumed.
         self.settle(first_record_rule=self.state.get("record_rule", 1) if self.last else RECORD_RULE)
         self.began_earlier = self.task["first_record_rule"] < RECORD_RULE
@@ -109,7 +110,7 @@ class Start:
         """Today's reader may refuse the records that an earlier version began a run on, or find others in them."""
         if not self.began_earlier or isinstance(vocabulary, int) or not tokens.has_records(self.source):
             return None
-        note("an earlier version began this run, so it keeps that version's records and windows; a new run is checked")
+        note("an earlier version began this run, so it goes on with the records and windows that it began with")
         if self.flags.given(DataConfig):
             return None
         return tokens.as_tokenised(self.out, self.state["fingerprint"], vocabulary)

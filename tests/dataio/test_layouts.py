@@ -73,11 +73,15 @@ def test_templates_make_the_question_and_the_answer(name):
     assert (question.turns, question.reference) == (("Sky? red / blue",), "blue")
 
 
+def test_documents_may_go_beside_records_that_need_templates():
+    assert read(saved(QUIZ, {"text": "A story."}), **TEMPLATES) == [chat("Sky? red / blue", "blue"), "A story."]
+
+
 def test_a_records_text_stays_text_in_a_template():
     text = "{{ 7 * 7 }} {% raw %} <b>"
     templates = {"question_template": "{{ record['My q'] }}{{ none_given }}", "answer_template": "{{ a }}"}
     assert read(saved({"My q": text, "none_given": None, "a": text}), **templates) == [chat(text, text)]
-    assert read(save("a.csv", b'My q,none_given,a\n007,,"[1,2]"\n'), **templates) == [chat("007", "[1,2]")]
+    assert read(save("a.csv", b'My q,none_given,a\n007,,"[1,2]"\n  \n'), **templates) == [chat("007", "[1,2]")]
 
 
 def test_votes_and_system_messages_still_count_unless_a_template_takes_them():
@@ -99,9 +103,11 @@ def test_a_template_that_fails_is_named(template, message):
             use(saved(QUIZ), question_template=template)
 
 
-def test_a_list_as_python_prints_it_is_not_joined_letter_by_letter():
-    with pytest.raises(UserError, match="a list that is not JSON"):
-        read(save("a.csv", WRITERS["a.csv"]([QUIZ])), **TEMPLATES)
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_text_is_not_taken_for_a_list_of_letters(template, name):
+    with pytest.raises(UserError, match="is a text and not a list"):
+        read(saved(QUIZ | {"choices": "['red', 'blue']"}, name=name), **{template: TEMPLATES[template]})
 
 
 @pytest.mark.parametrize("option", [TEMPLATES, {"no_chat": True}])
@@ -159,6 +165,15 @@ def test_a_table_stored_by_columns_is_refused(table, name):
     for use in (read, asked):
         with pytest.raises(UserError, match="a table stored by columns"):
             use(save(name, json.dumps(table).encode()))
+
+
+def test_settings_among_source_code_are_no_table_but_a_table_there_is():
+    save("code/main.py", b"pass")
+    save("code/theme.json", theme := b'{"editor": {"text": "red"}}')
+    assert read("code") == ["pass", theme.decode()]
+    save("code/set.json", json.dumps({"text": {"0": "a"}}, indent=2).encode())
+    with pytest.raises(UserError, match="a table stored by columns"):
+        read("code")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "lines.json", "array.json", "indented.JSON", "array.jsonl"])

@@ -97,6 +97,8 @@ def test_the_models_own_answers_follow_their_prompts_and_long_prompts_are_counte
 def test_the_templates_work_in_every_script(capsys):
     save("quiz.jsonl", lines(QUIZ))
     train.main([*SMALL, "--data", "quiz.jsonl", "--steps", "2", "--stop-at", "1", *TEMPLATES])
+    with pytest.raises(UserError, match="--answer-template cannot change"):
+        train.main(["--resume", "--answer-template", "{{ answer }}"])
     train.main(["--resume", "--device", "cpu"])
     for source in (["--data", "quiz.jsonl"], ["--prompts", "quiz.jsonl", "--own-tokens", "100"]):
         distill.main([*source, *"--ckpt checkpoints --steps 2 --stop-at 1 --device cpu".split(), *TEMPLATES])

@@ -22,7 +22,11 @@ LARGE_VOCABULARY = 4 * (LIKELY + SAMPLED)
 
 
 class BlockLoss(nn.Module):
-    """Blocks at random anchors, each slot against the target's whole distribution for its token."""
+    """Blocks at random anchors, each slot against the target's whole distribution for its token.
+
+    It keeps the target in memory, with a float32 copy of its head. LoRA-Inject also backpropagates through the target,
+    which takes about 4 more bytes for each of its weights.
+    """
 
     def __init__(self, network: BlockNetwork, teacher: Engine | None = None) -> None:
         """`teacher` runs the target, where that is faster than the model itself."""
