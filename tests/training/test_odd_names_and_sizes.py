@@ -16,6 +16,7 @@ from config import PRESETS, DataConfig, UserError
 from dataio import tokens
 from model import DeepSeekFlashMini
 from support import console
+from support.settings import printable
 from training import run, start
 from workshop.evaluation import results
 
@@ -49,7 +50,7 @@ def test_odd_names_work_from_training_to_export(name, monkeypatch):
     Path(f"{name}.txt").write_text("Once\n")
     files = ["--ckpt", name, "--draft", f"{name}-drafter"]
     evaluate.main([*files, "--benchmarks", f"{name}.txt", "--out", name, "--engine=torch", "--max-new-tokens=4"])
-    assert console.printable(f"{name}-drafter") in said[-1]
+    assert printable(f"{name}-drafter") in said[-1]
     for kind in ("hf", "gguf", "merged"):
         export.main([*files[: 4 if kind == "merged" else 2], "--format", kind, "--out", f"{name}/{kind}"])
         assert Path(name, kind).exists()
