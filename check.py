@@ -3,9 +3,10 @@
     python check.py
     python check.py --ckpt runs/edited
     python check.py --draft my_drafter.py --verify my_rule.py
+    python check.py --draft my_drafter.py --only drafter
 
 First the model: it must give the same logits however a text is split into passes. Then the rule and the drafter, by
-walking every random branch over a tiny vocabulary. Last the whole, by sampling from the real model.
+deciding how each of their random draws falls. Last the whole, by sampling from the real model.
 The exit status is 0 only if every row is PASS.
 """
 

@@ -49,6 +49,23 @@ def test_links_and_files_exist():
         assert (ROOT / file).exists(), f"{page} names {file}"
 
 
+def test_links_to_headings_exist():
+    for page, (file, anchor) in on_any_page(r"\]\((?!https?:)([^)#]*)#([^)]+)\)"):
+        text = ((ROOT / page).parent / file).read_text("utf-8") if file else PAGES[page]
+        anchors = {
+            re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)
+        }
+        assert anchor in anchors, f"{page} links to {file}#{anchor}"
+
+
+@pytest.mark.parametrize("readme", ["README.md", "README.zh.md"])
+def test_the_chapters_lead_on_in_the_readmes_order(readme):
+    order = re.findall(r"(?m)^\| \[\d+\. .*?\]\(docs/(.*?)\)", PAGES[readme])
+    assert sorted(order) == sorted(path.name for path in ROOT.glob("docs/[0-9]*.md"))
+    following = [re.findall(r"(?m)^Next: .*?\]\((.*?)\)", PAGES[f"docs/{chapter}"]) for chapter in order]
+    assert following == [*([chapter] for chapter in order[1:]), []]
+
+
 def test_each_command_uses_only_the_flags_of_its_own_script(capsys):
     for page, (script, arguments) in on_any_page(r"python (\w+)\.py((?:.*\\\n)*.*)"):
         with pytest.raises(SystemExit):

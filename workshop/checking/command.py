@@ -14,7 +14,7 @@ from support.console import note
 from support.settings import is_out_of_memory
 from workshop.checking.invariants import Invariants
 from workshop.checking.picture import draw, require_drawable
-from workshop.checking.proofs import check_drafter, check_rule
+from workshop.checking.proofs import check_drafter, check_rule, some_rows
 from workshop.checking.verdict import FAIL, INCONCLUSIVE, MORE_TIME, PASS, Budget, Verdict, described
 from workshop.checking.whole import Whole
 from workshop.engines.launcher import Job
@@ -66,18 +66,23 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     generator.rule(spec.verify)  # a file that holds no rule is a mistake in the command, and not a failed check
     sampling = generator.sampling(given)
     require(sampling.temperature or not cfg.picture, "this model is greedy by default; give --picture a --temperature")
+    rows_before = some_rows(generator)
     whole = Whole(generator, cfg, sampling, spec)
     is_large = step_size(generator.target_model.cfg)[1] > LARGE
     budget = Budget(cfg.seconds or (SECONDS_IF_LARGE if is_large else SECONDS))
-    note_model(name, generator)
-    note(f"checking for up to about {budget.seconds:g} seconds; --seconds changes that")
 
     checks = Invariants(generator, budget).checks()
     checks["rule"] = partial(check_rule, generator, spec)
-    checks["drafter"] = partial(check_drafter, generator, spec)
+    checks["drafter"] = partial(check_drafter, generator, spec, rows_before)
     checks["whole"] = partial(whole.check_speculation, budget)
     if picture:
         checks["plain"] = partial(whole.check_plain, budget)
+    for row in cfg.only:
+        require(row in checks, f"--only {row} names no row; for this model there are {', '.join(checks)}")
+    checks = {row: check for row, check in checks.items() if row in (cfg.only or checks)}
+    require(not picture or checks.keys() & {"whole", "plain"}, "--picture draws the row whole; add that to --only")
+    note_model(name, generator)
+    note(f"checking for up to about {budget.seconds:g} seconds; --seconds changes that")
 
     passed = True
     for check, verdict in verdicts(checks, budget):

@@ -23,7 +23,7 @@ from workshop.drafters.across_tokenizers import TextDrafter
 from workshop.drafters.blocks import BlockDrafter
 from workshop.drafters.draft_model import ModelDrafter
 from workshop.drafters.ngram import NgramDrafter
-from workshop.drafters.user_drafter import UserDrafter
+from workshop.drafters.user_drafter import Target, UserDrafter
 from workshop.engines.launcher import Job, Launcher, decoding_device
 from workshop.models.blocks import BlockNetwork
 from workshop.models.growing_cache import rows_for
@@ -132,8 +132,9 @@ class BaseGenerator(ABC):
         """A new drafter of the kind that --draft calls `name`."""
         target = self.target_engine
         if kind := self.drafter_class(name):
-            is_ours = kind in (self.lesson().mtp_drafter, NgramDrafter)  # a subclass is a user's, and may want tensors
-            return kind(cast(Engine, Growing(target)), capacity) if is_ours else UserDrafter(kind(target, capacity))
+            if kind in (self.lesson().mtp_drafter, NgramDrafter):  # a subclass is a user's, and may want tensors
+                return kind(cast(Engine, Growing(target)), capacity)
+            return UserDrafter(kind(cast(Engine, Target(target)), capacity))
         require(not hasattr(name, "propose"), "draft takes a drafter's class, as each request needs a new drafter")
         name = str(name)
         if name not in self.draft_models:

@@ -345,3 +345,14 @@ def test_the_command_passes_an_honest_model_and_the_chapters_rule(small_checkpoi
     assert rows == [["PASS", name] for name in names] and Path("out/p.png").stat().st_size
     page = (ROOT / "docs/checking.md").read_text("utf-8")
     assert all(f"`{name}`" in page for name in names)
+
+
+def test_only_runs_the_rows_that_it_names(small_checkpoint, capsys):
+    flags = "--ckpt small.pt --engine torch --draft ngram --only".split()
+    check.main([*flags, "drafter", "repeating"])
+    assert [line.split()[:2] for line in capsys.readouterr().out.splitlines()] == [
+        ["PASS", "repeating"],
+        ["PASS", "drafter"],
+    ]
+    with pytest.raises(UserError, match="--only draft names no row; .* rule, drafter, whole"):
+        check.main([*flags, "draft"])
