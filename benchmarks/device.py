@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +25,7 @@ import numpy as np
 import torch
 
 import train
+from benchmarks.speed import SAMPLING
 from config import LoadConfig, SampleConfig, Settings, UserError, option, require
 from dataio import behaviour
 from decoding.engine import Engine, TopK, TorchEngine, narrowed
@@ -95,8 +96,9 @@ def check_greedy(generator: Generator, cpu: Generator, prompts: list[list[int]],
 def check_distribution(generator: Generator, cpu: Generator, cfg: DeviceConfig) -> Verdict:
     """Three tokens sampled speculatively on the device, against their exact probabilities on the CPU."""
     prompt = cpu.tokenizer.encode("One day, a little", bos=True)  # which can go on in several likely ways
-    exact = exact_for(cpu, prompt, SampleConfig(max_new_tokens=3), floor=5 / cfg.samples)
-    sample = partial(generator.stream, prompt, max_new_tokens=3, draft=cfg.draft, draft_length=2)
+    sampling = replace(SAMPLING, max_new_tokens=3)
+    exact = exact_for(cpu, prompt, sampling, floor=5 / cfg.samples)
+    sample = partial(generator.stream, prompt, draft=cfg.draft, draft_length=2, **asdict(sampling))
     seen = Counter(tuple(sample(i).finish()["ids"]) for i in progress_bar(range(cfg.samples), leave=False))
     p_value = chi_squared_p_value(seen, exact)
     return p_value > ALPHA, f"chi-squared p-value {p_value:.2g}, from {cfg.samples:,} samples"
@@ -149,27 +151,38 @@ def decode(generator: Generator, spec: bool, draft: str | None, prompt: list[int
 
 
 def in_transformers(name: str, cpu: Generator, device: torch.device) -> Decoder:
-    from benchmarks import peers
+    import transformers
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    dtype = torch.float32
     with TemporaryDirectory() as folder:
-        dtype = torch.float32
-        if isinstance(cpu.target_model, Llama):
-            dtype = dtype if device.type == "cpu" else cpu.target_model.embed.dtype  # as our torch engine computes
-        else:
+        if not isinstance(cpu.target_model, Llama):
             export(name, "hf", Path(folder, "hf"))
             name = str(Path(folder, "hf"))
-        return peers.with_transformers(peers.load_transformers(name, dtype).to(device))
+        elif device.type != "cpu":
+            dtype = cpu.target_model.embed.dtype  # as our torch engine computes
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+    def decoder(prompt: list[int], cfg: SampleConfig) -> list[int]:
+        torch.manual_seed(cfg.seed)
+        ids = torch.tensor([prompt], device=device)
+        sampling = {key: getattr(cfg, key) for key in ("max_new_tokens", "temperature", "top_k", "top_p")}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, **sampling)
+        return output[0, len(prompt) :].tolist()
+
+    return decoder
 
 
-def race(decoders: dict[str, Decoder], prompts: list[list[int]], length: int) -> dict[str, float]:
+def race(decoders: dict[str, Decoder], prompts: list[list[int]], sampling: SampleConfig) -> dict[str, float]:
     """Tokens a second. The decoders take turns on each prompt, after a warm-up. Each waits for its last token."""
     tokens, seconds = dict.fromkeys(decoders, 0), dict.fromkeys(decoders, 0.0)
     for decoder in decoders.values():
-        decoder(prompts[0], SampleConfig(max_new_tokens=length))
+        decoder(prompts[0], sampling)
     for seed, prompt in enumerate(progress_bar(prompts, leave=False)):
         for name, decoder in decoders.items():
             began = time.perf_counter()
-            tokens[name] += len(decoder(prompt, SampleConfig(max_new_tokens=length, seed=seed)))
+            tokens[name] += len(decoder(prompt, replace(sampling, seed=seed)))
             seconds[name] += time.perf_counter() - began
     return {name: tokens[name] / seconds[name] for name in decoders}
 
@@ -180,7 +193,7 @@ def print_speeds(
     decoders: dict[str, Decoder] = {"transformers": peer} if peer else {}
     for name, generator in generators.items():
         decoders |= {name + " --spec" * spec: partial(decode, generator, spec, cfg.draft) for spec in (False, True)}
-    rates = race(decoders, prompts, cfg.max_new_tokens)
+    rates = race(decoders, prompts, replace(SAMPLING, max_new_tokens=cfg.max_new_tokens))
     print(
         "\n| engine | plain, tokens/s | --spec, tokens/s | speed-up | plain over transformers |\n" + "| --- " * 5 + "|"
     )

@@ -1,7 +1,6 @@
 """Tokens a second with 1 to 32 requests at once, with and without a drafter, beside llama-batched-bench.
 
-    python -m benchmarks.many --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --quantize int8 --llama-cpp build/bin --gguf SmolLM2-1.7B-Instruct-Q4_K_M.gguf --chart docs/many.png
+    python -m benchmarks.many --ckpt HuggingFaceTB/SmolLM2-1.7B-Instruct --quantize int8 --llama-cpp build/bin
 
 The prompts are GSM8K's, answered greedily. The clock runs from when all have been read until the first answer ends,
 so that every pass has the same number of requests in it.
@@ -10,44 +9,37 @@ so that every pass has the same number of requests in it.
 import statistics
 import time
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from support.cli import Flags, run_script
 
-import torch
-
-from benchmarks.llama_programs import LlamaCpp
-from config import LoadConfig, Settings, option, require
-from dataio.prompts import tokenise_prompt
+from benchmarks.llama_cpp import PeerConfig, load_both
+from benchmarks.speed import SAMPLING, Lap, Prompt, SpeedConfig, load_prompts, total
+from config import LoadConfig, Settings, option
 from generate import Generator
 from support.console import need
 from training.plot import save_figure
-from workshop.evaluation.prompt_sets import load_questions, request_for
 from workshop.runtime.scheduler import Scheduler
 
-PLAIN, DRAFTED, PEER = "ours", "ours, with the drafter", "llama.cpp"
+FEWEST_PROMPTS = 8  # fewer requests than this are timed on several groups of prompts
 
 
 @dataclass(frozen=True)
 class ManyConfig(Settings):
-    """The experiment."""
+    """What to decode."""
 
-    draft: str | None = option(None, "as for generate.py")
+    draft: str | None = option(None, "also time this drafter")
     requests: tuple[int, ...] = option((), "the numbers of requests to try (default: 1 2 4 8 16 32)", nargs="+")
-    fewest_prompts: int = option(8, "a smaller number of requests is run on several groups of prompts", min=1)
     max_new_tokens: int = option(48, "for each request", min=4)
     data_dir: str = option("data", "as for evaluate.py")
-    llama_cpp: str | None = option(None, "the folder with llama-batched-bench")
-    gguf: str | None = option(None, "its model")
-    chart: str | None = option(None, "where to draw the rates")
+    chart: str | None = option(None, "draw the rates in this PNG file")
 
 
-def decoding(generator: Generator, prompts: list[list[int]], **options: Any) -> tuple[int, float]:
-    """Tokens and seconds, after each request has read its prompt and made its first round."""
-    requests = [generator.request(prompt, temperature=0, ignore_eos=True, **options) for prompt in prompts]
-    for request in requests:
+def decode(generator: Generator, prompts: list[Prompt], draft: str | None, max_new_tokens: int) -> Lap:
+    sampling = replace(SAMPLING, max_new_tokens=max_new_tokens, temperature=0, ignore_eos=True)
+    requests = [generator.request(prompt.ids, draft=draft, **asdict(sampling)) for prompt in prompts]
+    for request in requests:  # each reads its prompt and makes its first round before the clock starts
         alone = Scheduler(generator.target_engine)
         alone.add(request)
         while not request.completion.ids:
@@ -59,57 +51,48 @@ def decoding(generator: Generator, prompts: list[list[int]], **options: Any) -> 
     began = time.perf_counter()
     while len(scheduler.running) == len(requests):
         scheduler.step()
-    return sum(len(request.completion.ids) for request in requests) - before, time.perf_counter() - began
+    seconds = time.perf_counter() - began
+    return Lap(sum(len(request.completion.ids) for request in requests) - before, 0, seconds)
 
 
-def peer_rate(cfg: ManyConfig, count: int, prompt_tokens: int) -> float:
-    context = count * (prompt_tokens + cfg.max_new_tokens + 256)
-    llama = LlamaCpp(Path(str(cfg.llama_cpp)))
-    return llama.batched_rates(cfg.gguf, torch.get_num_threads(), context, prompt_tokens, cfg.max_new_tokens, count)[1]
-
-
-def draw(rates: dict[str, dict[int, float]], path: str) -> None:
+def draw(rates: dict[str, list[float]], counts: tuple[int, ...], path: Path) -> None:
     figure = need("matplotlib.figure", "plot", "--chart").Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, by_count in rates.items():
-        axes.plot(list(by_count), list(by_count.values()), marker="o", label=name)
+    for name in rates:
+        axes.plot(counts, rates[name], marker="o", label=name)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(list(rates[PLAIN]), map(str, rates[PLAIN]))
+    axes.set_xticks(counts, map(str, counts))
     axes.set(xlabel="requests at once", ylabel="tokens a second, of all together", ylim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()
-    save_figure(figure, Path(path))
+    save_figure(figure, path)
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = Flags(__doc__, ManyConfig, LoadConfig, argv=argv)
+    flags = Flags(__doc__, ManyConfig, LoadConfig, PeerConfig, argv=argv)
     cfg = flags.build(ManyConfig)
-    load = flags.build(LoadConfig)
-    require(bool(cfg.llama_cpp) == bool(cfg.gguf), "give --llama-cpp and --gguf together")
+    generator, peer = load_both(flags)
     counts = cfg.requests or (1, 2, 4, 8, 16, 32)
-    generator = Generator.load(**asdict(load) | {"ckpt": load.ckpt or "bundled"})
-    questions = load_questions("gsm8k", Path(cfg.data_dir))[: max(cfg.fewest_prompts, *counts)]
-    chat = bool(generator.tokenizer.chat_template)
-    prompts = [tokenise_prompt(request_for("gsm8k", each.turns, [], chat), generator.tokenizer) for each in questions]
-    ways: dict[str, dict[str, Any]] = {PLAIN: {}} | ({DRAFTED: {"draft": cfg.draft}} if cfg.draft else {})
-
-    rates: dict[str, dict[int, float]] = defaultdict(dict)
-    print("| requests | " + " | ".join([*ways, *[PEER] * bool(cfg.gguf)]) + " | ours over one at a time |")
+    drafts = {"ours": None, "ours, with the drafter": cfg.draft} if cfg.draft else {"ours": None}
+    rates: dict[str, list[float]] = defaultdict(list)
+    print("| requests | decoder | tokens/s |")
     for count in counts:
+        questions = SpeedConfig(num_samples=max(count, FEWEST_PROMPTS), data_dir=cfg.data_dir)
+        prompts = load_prompts("gsm8k", questions, generator.tokenizer)
         laps = defaultdict(list)
-        for first in range(0, max(count, cfg.fewest_prompts) - count + 1, count):
-            for name, options in ways.items():  # by turns, as the machine's speed may drift
-                group = prompts[first : first + count]
-                laps[name].append(decoding(generator, group, max_new_tokens=cfg.max_new_tokens, **options))
-        for name, each in laps.items():
-            rates[name][count] = sum(tokens for tokens, _ in each) / sum(seconds for _, seconds in each)
-        if cfg.gguf:
-            length = round(statistics.mean(map(len, prompts[: max(count, cfg.fewest_prompts)])))
-            rates[PEER][count] = peer_rate(cfg, count, length)
-        cells = [f"{by_count[count]:.1f}" for by_count in rates.values()]
-        print(f"| {count} | {' | '.join(cells)} | {rates[PLAIN][count] / rates[PLAIN][counts[0]]:.2f} |", flush=True)
+        for first in range(0, len(prompts) - count + 1, count):
+            for name, draft in drafts.items():  # by turns, as the machine's speed may drift
+                laps[name].append(decode(generator, prompts[first : first + count], draft, cfg.max_new_tokens))
+        for name in laps:
+            rates[name].append(total(laps[name]).decoding_rate)
+        if peer:
+            length = round(statistics.mean(len(prompt.ids) for prompt in prompts))
+            context = count * (length + cfg.max_new_tokens + 256)
+            rates[peer.name].append(peer.batched_rates(count, length, cfg.max_new_tokens, context)[1])
+        for name in rates:
+            print(f"| {count} | {name} | {rates[name][-1]:.1f} |", flush=True)
     if cfg.chart:
-        draw(rates, cfg.chart)
+        draw(rates, counts, Path(cfg.chart))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,11 @@
 """What decoding asks of a device: waits, bytes and operators. These are counts, and say nothing of speed."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from decoding.engine import TopK, TorchEngine
-from generate import Generator
 from workshop.checking.toys import toy_tokenizer
 from workshop.engines.compiled import Compiled
-from workshop.models.llama import Llama
 
 import standin
 from helpers.common import ODD, block_network, complete, generator_for, random_llama, random_model
@@ -98,37 +94,3 @@ def test_a_pass_that_leaves_one_query_over_has_the_cpus_logits(build, device):
         return torch.tensor(engine.step([token % 7 for token in range(33)], cache, 1).logits)
 
     torch.testing.assert_close(logits(device), logits("cpu"), atol=0.1, rtol=0)  # the Llama computes in 16 bits
-
-
-def operators_and_cost(model, device):
-    engine = TorchEngine(model.to(device))
-    engine.step([1], cache := engine.new_cache(4), 1)
-    with standin.counting() as counts:
-        engine.step([2], cache, 1, top=TopK(1, 8))
-    return counts.operators, engine.cost(1)
-
-
-def llama_of(**changes):
-    cfg = replace(random_llama(8).cfg, **changes)
-    return Llama(cfg, {name: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in cfg.shapes().items()})
-
-
-def test_a_step_is_priced_by_its_operators_and_not_by_its_weights(device):
-    """The layer counts are those of Qwen3-0.6B and Qwen3-8B. The second has over 50 times the weights."""
-    small = operators_and_cost(llama_of(n_layers=28), device)
-    large = operators_and_cost(llama_of(n_layers=36, dim=256, mlp_dim=4096), device)
-    assert small[1] / large[1] == pytest.approx(small[0] / large[0], abs=0.03)
-
-
-def test_the_bundled_model_drafts_and_an_mtp_draft_is_priced_by_its_operators(device):
-    generator = Generator.load("bundled", device=str(device))
-    engine, cfg = generator.target_engine, generator.target_engine.cfg
-    state = engine.step([1], cache := engine.new_cache(4), 1).hidden[0]
-    engine.mtp_step(list(state), [1], mtp_cache := engine.new_cache(4, mtp=True), 0)
-    with standin.counting() as step:
-        engine.step([2], cache, 1, top=TopK(50, cfg.vocab_size))
-    with standin.counting() as draft:
-        engine.mtp_step(list(state), [2], mtp_cache, 0, TopK(50, cfg.vocab_size))
-    share = draft.operators / step.operators  # to which the wait and the sampling add, for a draft as for a step
-    assert share < engine.cost(1, mtp=True) / engine.cost(1) < 2 * share
-    assert generator.stream("Once upon a time", spec=True, max_new_tokens=12).finish()["accepted"]

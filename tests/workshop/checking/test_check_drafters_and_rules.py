@@ -16,7 +16,7 @@ import generate
 from config import SampleConfig, SpecConfig, UserError
 from decoding.interfaces import one_hot
 from decoding.randomness import SharedNoise
-from workshop.checking import sampling, statistics
+from workshop.checking import picture, sampling, statistics
 from workshop.checking.command import verdicts
 from workshop.checking.proofs import check_drafter, check_rule
 from workshop.checking.toys import random_table, toy_tokenizer
@@ -356,3 +356,10 @@ def test_only_runs_the_rows_that_it_names(small_checkpoint, capsys):
     ]
     with pytest.raises(UserError, match="--only draft names no row; .* rule, drafter, whole"):
         check.main([*flags, "draft"])
+
+
+def test_the_picture_is_drawn_with_no_frequent_outcome(generator):
+    pytest.importorskip("matplotlib")
+    samples = sampling.draw_samples(generator, [1], SampleConfig(2, 1, 0, 1), {}, 100)
+    picture.draw({"plain": samples}, Path("p.png"))
+    assert Path("p.png").stat().st_size
