@@ -98,8 +98,8 @@ def check_distribution(generator: Generator, cpu: Generator, cfg: DeviceConfig) 
     prompt = cpu.tokenizer.encode("One day, a little", bos=True)  # which can go on in several likely ways
     sampling = replace(SAMPLING, max_new_tokens=3)
     exact = exact_for(cpu, prompt, sampling, floor=5 / cfg.samples)
-    sample = partial(generator.stream, prompt, draft=cfg.draft, draft_length=2, **asdict(sampling))
-    seen = Counter(tuple(sample(i).finish()["ids"]) for i in progress_bar(range(cfg.samples), leave=False))
+    stream = partial(generator.stream, prompt, draft=cfg.draft, draft_length=2, **asdict(sampling))
+    seen = Counter(tuple(stream(sample=i).finish()["ids"]) for i in progress_bar(range(cfg.samples), leave=False))
     p_value = chi_squared_p_value(seen, exact)
     return p_value > ALPHA, f"chi-squared p-value {p_value:.2g}, from {cfg.samples:,} samples"
 
