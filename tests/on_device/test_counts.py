@@ -33,7 +33,7 @@ def rounds_of(generator, **options):
 def test_a_round_reads_only_candidates_and_waits_once_to_verify(draft, sampling, tokenizer, device):
     model = random_model(ODD, vocab_size=VOCABULARY)
     generator = generator_for(model, tokenizer, device=device)
-    generator.draft_models["fewer tokens"] = random_model(ODD, vocab_size=VOCABULARY - 3).to(device)
+    generator.draft_models["fewer tokens"] = TorchEngine(random_model(ODD, vocab_size=VOCABULARY - 3).to(device))
     generator.draft_models |= {kind: block_network(kind, model).for_decoding() for kind in ("dflash", "lora-inject")}
     counts, meta = rounds_of(generator, draft=draft, draft_length=3, **SAMPLINGS[sampling])
     assert meta["drafted"] > meta["rounds"] and counts.read_bytes < ROUND_BYTES * meta["rounds"]
