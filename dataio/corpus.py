@@ -130,7 +130,3 @@ def pieces_of(document: Document) -> Iterator[str]:
         return document
     text = "".join(f"{message['role']}\n{message['content']}\n" for message in document)
     return (text[start : start + PIECE] for start in range(0, len(text), PIECE))
-
-
-def read_documents(path: Path, text_field: str = "text", encoding: str | None = None) -> Iterator[Iterator[str]]:
-    return map(pieces_of, Reader([path], DataConfig(text_field=text_field, encoding=encoding)).documents(path))

@@ -185,7 +185,7 @@ def test_size_limits(monkeypatch):
 def test_records_stream(name):
     save(name, WRITERS[name]([{"text": f"{i} " + "x" * 1000} for i in range(10_000)]))
     tracemalloc.start()
-    count = sum(1 for _ in corpus.read_documents(Path(name)))
+    count = sum(1 for _ in corpus.Reader([Path(name)], DataConfig()).documents(Path(name)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 10_000 and peak < 3_000_000

@@ -20,7 +20,7 @@ AS_JSON = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n"
 def documents(name, data, **options):
     Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     (file,) = files.find_files([name], options.get("encoding"))
-    return ["".join(pieces) for pieces in corpus.read_documents(file, **options)]
+    return ["".join(pieces) for pieces in corpus.Reader([file], DataConfig(**options)).documents(file)]
 
 
 def prepared(*data, valid=(), vocabulary=None):

@@ -43,7 +43,7 @@ def test_a_name_exists(name):
 
 
 def test_links_and_files_exist():
-    for page, link in on_any_page(r"\]\((?!https?:)([^)#]+)"):
+    for page, link in on_any_page(r"\]\((?!https?:)([^)# ]+)[)#]"):
         assert ((ROOT / page).parent / link).exists(), f"{page} links to {link}"
     for page, file in on_any_page(r"`([\w/]+\.py)`"):
         assert (ROOT / file).exists(), f"{page} names {file}"

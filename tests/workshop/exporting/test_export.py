@@ -64,7 +64,7 @@ def test_an_existing_export_is_not_replaced():
 
 
 def test_gguf_holds_the_absorbed_attention():
-    """benchmarks/peers.py runs such a file in llama.cpp, which takes too long to build here."""
+
     gguf = pytest.importorskip("gguf")
     with pytest.raises(UserError, match="--q-rank 0"):
         exported("plain query", "gguf")
