@@ -24,15 +24,25 @@ from model import DeepSeekFlashMini
 from support.console import note
 from support.devices import fast_dtype
 from training.distributed import gradient_sync
-from training.fast_loss import head_cross_entropy
 from training.prepare import prepare
-from training.report import Report, acceptance_report, load_report
+from training.report import Report, acceptance_report, counting_loads, load_report
 from training.run import Run
 from training.start import sole_run
 
 OVERFITTING = 0.15  # bits per byte above the best, which is more than an evaluation's noise
 
 # ---- The loss ----------------------------------------------------------------------------------
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean over the targets [b, s] that count.
+
+    In a conversation, only the answers are trained on. Its other tokens are stored as negative numbers, which
+    are ignored here, and which `unmasked` turns back into ids for the input.
+    """
+    targets = targets.flatten().clamp(min=-1)
+    total = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=-1, reduction="sum")
+    return total / (targets >= 0).sum().clamp(min=1)
 
 
 class JointLoss(nn.Module):
@@ -47,29 +57,24 @@ class JointLoss(nn.Module):
         self.cfg = cfg
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """From token windows [b, s + 1]: the loss to minimise, and the next-token loss to report.
-
-        In a conversation, only the answers are trained on. Its other tokens are stored as negative numbers, which
-        the loss ignores as targets, and `unmasked` turns back into ids for the input.
-        """
+        """From token windows [b, s + 1]: the loss to minimise, and each head's own loss to report."""
         model = self.model
         tokens = unmasked(windows)
-        hidden, _ = model.forward_trunk(tokens[:, :-1], n_logits=0)
-        # This is cross_entropy(model.head(hidden), targets), without all the logits in memory at once.
-        next_token_loss = head_cross_entropy(hidden, model.head.weight, windows[:, 1:])
-        total = next_token_loss
+        hidden, logits = model.forward_trunk(tokens[:, :-1])
+        losses = [cross_entropy(logits, windows[:, 1:])]
+        total = losses[0]
 
         # Each MTP module looks one token further, so it has one position fewer to learn from.
         # Its gradient reaches the trunk too, whose states learn to look past the next token.
         for depth in range(model.cfg.n_mtp):
             next_tokens = tokens[:, depth + 1 : -1]
-            hidden, _ = model.mtp_forward(hidden[:, :-1], next_tokens, depth=depth, n_logits=0)
-            mtp_loss = head_cross_entropy(hidden, model.head.weight, windows[:, depth + 2 :])
-            total = total + self.cfg.mtp_weight * mtp_loss / model.cfg.n_mtp
+            hidden, logits = model.mtp_forward(hidden[:, :-1], next_tokens, depth=depth)
+            losses.append(cross_entropy(logits, windows[:, depth + 2 :]))
+            total = total + self.cfg.mtp_weight * losses[-1] / model.cfg.n_mtp
 
         # Each router measured its own imbalance during the passes above.
         imbalance = sum(router.imbalance for router in model.routers())
-        return total + self.cfg.balance_weight * imbalance, next_token_loss
+        return total + self.cfg.balance_weight * imbalance, torch.stack(losses)
 
 
 # ---- The loop, which distill.py uses too -------------------------------------------------------
@@ -82,8 +87,8 @@ def learning_rate_scale(progress: float, cfg: TrainConfig) -> float:
     return max(0.0, min(rising, 1.0, falling))
 
 
-def train_step(run: Run, objective: nn.Module) -> float:
-    """One optimiser step. Returns the reported loss, averaged over all batches and processes.
+def train_step(run: Run, objective: nn.Module) -> list[float]:
+    """One optimiser step. Returns the reported losses, averaged over all batches and processes.
 
     `run` holds the model, its optimisers, the tokens and the counters. Without torchrun, `rank` is 0,
     `world_size` is 1, and `all_reduce`, the sum over processes, changes nothing.
@@ -100,7 +105,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
 
     mixed_precision = fast_dtype(device) == torch.bfloat16
     loads = {router: torch.zeros_like(router.bias) for router in run.routers}
-    reported = torch.zeros((), device=device)
+    reported = torch.zeros(1, device=device)
     for micro_step in range(cfg.grad_accum):
         # The batch is the next windows of a seeded shuffle, so the count of windows seen is enough to resume.
         first = run.at.windows + dist.rank * cfg.batch_size
@@ -112,14 +117,14 @@ def train_step(run: Run, objective: nn.Module) -> float:
             with torch.autocast(device.type, torch.bfloat16, enabled=mixed_precision):
                 loss, shown = objective(windows)
             (loss / cfg.grad_accum).backward()
-        reported += shown.detach() / (cfg.grad_accum * dist.world_size)
+        reported = reported + shown.detach() / (cfg.grad_accum * dist.world_size)
         for router, load in loads.items():
             load += router.load  # the tokens that each expert got
 
     # Update the weights, unless the run has diverged.
     norm = nn.utils.clip_grad_norm_(run.model.parameters(), cfg.grad_clip)
-    mean_loss = dist.all_reduce(reported).item()
-    finite = math.isfinite(mean_loss) and norm.isfinite()
+    losses = dist.all_reduce(reported).tolist()
+    finite = math.isfinite(sum(losses)) and norm.isfinite()
     require(finite, f"the loss is NaN or infinite at step {run.at.step + 1}; start again with a lower --lr")
     for optimiser in run.optimisers:
         optimiser.step()
@@ -128,7 +133,7 @@ def train_step(run: Run, objective: nn.Module) -> float:
     # The routers' biases have no gradient. They follow the load of the whole batch.
     for router, load in loads.items():
         router.rebalance(dist.all_reduce(load), cfg.bias_rate)
-    return mean_loss
+    return losses
 
 
 def evaluations_due(run: Run) -> int:
@@ -151,15 +156,19 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
     with run.running():
         while run.progress() < 1 and not run.paused:
             evaluations = evaluations_due(run)
-            loss = train_step(run, objective)
-            run.count_step(loss)
+            losses = train_step(run, objective)
+            run.count_step(losses[0])
             if not run.dist.is_main:
                 continue
 
-            # Now and then, evaluate on held-out text.
+            # Now and then, evaluate on held-out text, with any dropout off.
             due = evaluations_due(run) > evaluations
-            report = evaluate(run.data) if due else {}
-            entry = run.log(loss, report)
+            report: Report = {}
+            if due:
+                objective.eval()
+                report = evaluate(run.data)
+                objective.train()
+            entry = run.log(losses, report)
 
             # best.pt is the model with the lowest score. last.pt also holds all that --resume needs.
             if due and report[score] < run.at.best:
@@ -181,35 +190,28 @@ def fit(run: Run, objective: nn.Module, evaluate: Callable[[Corpus], Report], sc
 def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
     """Measure the model on held-out text. In conversations, only the answers count.
 
-    docs/training.md explains each figure, and says what is normal. The model has no dropout, so it
-    stays in training mode, in which routers report their load.
+    docs/training.md explains each figure, and says what is normal.
     """
     device = model.head.weight.device
     nats = 0.0
     n_targets = 0
     overlaps: list[list[Tensor]] = [[] for _ in model.mtp]  # for each module, a draft's chance at each position
-    loads = {router: torch.zeros_like(router.bias) for router in model.routers()}
-    for windows in data.valid_batches():
-        tokens = unmasked(windows).to(device)
-        scored = (windows >= 0).to(device)
-        for router in loads:
-            router.load = torch.zeros_like(router.bias)  # a very short window does not reach every MTP module
+    with counting_loads(model.routers()) as loads:
+        for windows in data.valid_batches():
+            tokens = unmasked(windows).to(device)
+            scored = (windows >= 0).to(device)
+            hidden, logits = model.forward_trunk(tokens[:, :-1])
+            targets = tokens[:, 1:][scored[:, 1:]]
+            nats += F.cross_entropy(logits[scored[:, 1:]], targets, reduction="sum").item()
+            n_targets += len(targets)
 
-        hidden, logits = model.forward_trunk(tokens[:, :-1])
-        targets = tokens[:, 1:][scored[:, 1:]]
-        nats += F.cross_entropy(logits[scored[:, 1:]], targets, reduction="sum").item()
-        n_targets += len(targets)
-
-        # A draft from q is accepted with chance Σ min(p, q), where p is the trunk's distribution for the same token.
-        for depth in range(min(model.cfg.n_mtp, windows.shape[1] - 2)):
-            hidden, draft_logits = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 : -1], depth=depth)
-            p = logits[:, depth + 1 :].softmax(-1)
-            q = draft_logits.softmax(-1)
-            overlap = torch.minimum(p, q).sum(-1)
-            overlaps[depth].append(overlap[scored[:, depth + 2 :]])
-
-        for router, load in loads.items():
-            load += router.load
+            # A draft from q is accepted with chance Σ min(p, q), where p is the trunk's for the same token.
+            for depth in range(min(model.cfg.n_mtp, windows.shape[1] - 2)):
+                hidden, draft_logits = model.mtp_forward(hidden[:, :-1], tokens[:, depth + 1 : -1], depth=depth)
+                p = logits[:, depth + 1 :].softmax(-1)
+                q = draft_logits.softmax(-1)
+                overlap = torch.minimum(p, q).sum(-1)
+                overlaps[depth].append(overlap[scored[:, depth + 2 :]])
 
     require(math.isfinite(nats), "the validation loss is NaN or infinite; start again with a lower --lr")
     chances = [torch.cat(parts) for parts in overlaps if parts]
@@ -217,7 +219,7 @@ def validate(model: DeepSeekFlashMini, data: Corpus) -> Report:
         "val_loss": nats / max(1, n_targets),
         "val_bpb": nats / math.log(2) / data.valid_bytes,
         **acceptance_report([each.mean().item() for each in chances if len(each)]),
-        **load_report(list(loads.values())),
+        **load_report(loads),
         "sample": sample(model, data),
     }
 

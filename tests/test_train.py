@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 import distill
 import train
@@ -19,7 +18,7 @@ from dataio.tokenizer import load_tokenizer
 from dataio.tokens import Corpus
 from decoding.randomness import Randomness
 from generate import Generator, load_model
-from training import fast_loss, optim, run
+from training import optim, run
 from training.head_run import DraftLoss
 from workshop.distilling import own_text
 
@@ -183,7 +182,7 @@ def test_a_failed_save_or_a_nan_loss_leaves_the_old_checkpoint(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(torch, "save", die_while_saving)
         fit("--resume --steps 5")
-    monkeypatch.setattr(train, "head_cross_entropy", lambda hidden, *_: hidden.sum() * torch.nan)
+    monkeypatch.setattr(train, "cross_entropy", lambda logits, _: logits.sum() * torch.nan)
     with pytest.raises(UserError, match="NaN"):
         fit("--resume --steps 5")
     assert [Path("checkpoints", name).read_bytes() for name in ("best.pt", "last.pt")] == saved
@@ -216,23 +215,10 @@ def test_fine_tuning_and_reusing_a_tokenizer():
 
 
 def test_mixed_precision_runs(monkeypatch):
-    monkeypatch.setattr(train, "head_cross_entropy", plain_cross_entropy)  # in both runs, so only the type differs
     fit("--steps 3 --out wide")
     monkeypatch.setattr(train, "fast_dtype", lambda device: torch.bfloat16)
     fit("--steps 3")
     assert log()[-1]["loss"] != log("wide")[-1]["loss"] == pytest.approx(log()[-1]["loss"], abs=0.05)
-
-
-def plain_cross_entropy(hidden, head, targets):
-    return F.cross_entropy(F.linear(hidden, head).flatten(0, -2).float(), targets.flatten())
-
-
-def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
-    monkeypatch.setattr(fast_loss, "CHUNK", 1)
-    hidden, head = torch.randn(3, 50, 8, requires_grad=True), torch.randn(20, 8, requires_grad=True)
-    targets = torch.randint(20, (3, 50))
-    losses = [loss(hidden, head, targets) * 0.3 for loss in (fast_loss.head_cross_entropy, plain_cross_entropy)]
-    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, [hidden, head])) for loss in losses])
 
 
 def test_muon_orthogonalises_each_expert_in_float32():

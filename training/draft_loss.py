@@ -14,3 +14,7 @@ def draft_loss(p: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     log_q = logits.log_softmax(-1)
     cross_entropy = -(p * log_q).sum(-1)
     return 0.3 * cross_entropy + 0.7 * (p - log_q.exp()).abs().sum(-1), cross_entropy
+
+
+def masked_mean(values: Tensor, scored: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return (values * scored).sum(dims) / scored.sum(dims).clamp(min=1)

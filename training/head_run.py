@@ -4,20 +4,29 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from config import TrainConfig
 from dataio.conversations import unmasked
 from dataio.tokens import Corpus
-from model import DeepSeekFlashMini
+from model import Cache, DeepSeekFlashMini
 from support.console import progress_bar
-from training.draft_loss import TEMPERATURE, draft_loss
-from training.fast_loss import masked_mean
+from training.draft_loss import TEMPERATURE, draft_loss, masked_mean
 from training.report import Report, acceptance_report
 
 HEAD_VALID_TOKENS = 20_000
 FALLOFF = 0.6  # a later draft counts for less, as it matters only if all before it stand
+
+
+class Placed(Cache):
+    """Gives a pass the rotations, the mask and the rows that it was made with, in place of the usual ones."""
+
+    def __init__(self, rope: Tensor, mask: Tensor, rows: Tensor) -> None:
+        self.placing = rope, mask, rows
+
+    def place(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
+        rope, mask, rows = self.placing
+        return rope, mask, [rows]
 
 
 def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: int) -> Iterator[Tensor]:
@@ -36,9 +45,9 @@ def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: in
         else:  # later steps add only the row's own earlier drafts; the other rows' never existed for it
             rows, mask = torch.cat([rows, blank], dim=1), torch.cat([mask, own_row], dim=1)
         rope = model.rope[max(0, k - last) :][:count]
-        embedded = F.embedding(tokens[:, k + 1 : k + 1 + count], model.embed.weight)
-        hidden = model.mtp[min(k, last)](hidden, embedded, rope, mask, rows)
-        yield model.head(hidden)
+        next_tokens = tokens[:, k + 1 : k + 1 + count]
+        hidden, logits = model.mtp_forward(hidden, next_tokens, Placed(rope, mask, rows), min(k, last))
+        yield logits
 
 
 class DraftLoss(nn.Module):
@@ -47,6 +56,12 @@ class DraftLoss(nn.Module):
     def __init__(self, model: DeepSeekFlashMini, steps: int, cfg: TrainConfig) -> None:
         super().__init__()
         self.model, self.steps, self.cfg = model, steps, cfg
+
+    def train(self, mode: bool = True) -> "DraftLoss":
+        """The frozen trunk teaches as it will decode, with any dropout off."""
+        self.training = mode
+        self.model.eval().mtp.train(mode)
+        return self
 
     def drafted(self, windows: Tensor, temperature: float = 1.0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each step: the trunk's probabilities, the head's logits, and which rows are scored and not masked."""

@@ -62,6 +62,8 @@ def plot_log(log: Path, picture: Path, score: str) -> None:
     loss, acceptance, third = figure.subplots(1, 3, sharex=True)
 
     curve(loss, entries, "loss", label="training", linewidth=1)
+    for key in filter(re.compile(r"mtp_loss(_\d+)?").fullmatch, newest):
+        curve(loss, entries, key, label=f"training, {key}", linewidth=1)
     if "val_loss" in newest:
         curve(loss, entries, "val_loss", label="validation")
     loss.set(title="loss", ylabel="nats per token")

@@ -22,7 +22,7 @@ from support.console import as_installed, note, progress_bar, quoted
 from training.distributed import Distributed
 from training.optim import make_optimisers
 from training.plot import plot_log
-from training.report import Report
+from training.report import Report, loss_report
 
 RECORD_RULE = 3  # the version of the rule by which records are read and cut into windows
 RECENT_STEPS = 20  # `train_loss` is the mean of this many, as one batch's loss is noisy
@@ -115,10 +115,12 @@ class Run:
         self.bar.set_postfix_str(f"step {self.at.step}, loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
         self.bar.update(min(1.0, self.progress()) - self.bar.n)
 
-    def log(self, loss: float, report: Report) -> Report:
+    def log(self, losses: list[float], report: Report) -> Report:
         """Add the step's line to log.jsonl, and return it. An evaluation is also shown."""
         log = self.out / "log.jsonl"
-        entry = {"step": self.at.step, "tokens": self.tokens, "seconds": round(self.at.seconds, 2), "loss": loss}
+        entry = {"step": self.at.step, "tokens": self.tokens, "seconds": round(self.at.seconds, 2)} | loss_report(
+            losses
+        )
         if report:
             recent = [*recover_lines(log), entry][-RECENT_STEPS:]
             report = {"train_loss": fmean(line["loss"] for line in recent), **report}

@@ -104,9 +104,7 @@ def test_the_loss_counts_answers_only_at_every_depth(device):
         hidden, logits = model.mtp_forward(hidden[:, :-1], ids[:, depth + 1 : -1], depth=depth)
         expected += 0.15 * F.cross_entropy(logits[0, -4:], ids[0, -4:])
     objective = train.JointLoss(model, TrainConfig(balance_weight=0))
-    for chunked in (True, False):
-        with torch.set_grad_enabled(chunked):
-            torch.testing.assert_close(objective(windows)[0], expected)
+    torch.testing.assert_close(objective(windows)[0], expected)
     objective(~ids)[0].backward()  # a window with no answer in it
     assert not any(weight.grad.any() for weight in model.parameters())
 

@@ -11,8 +11,7 @@ from dataio.tokens import Corpus
 from decoding.engine import Engine
 from support.console import progress_bar
 from support.devices import gains_by_bfloat16
-from training.draft_loss import TEMPERATURE, draft_loss
-from training.fast_loss import masked_mean
+from training.draft_loss import TEMPERATURE, draft_loss, masked_mean
 from training.report import Report
 from workshop.models.blocks import BlockNetwork
 
@@ -73,11 +72,12 @@ class BlockLoss(nn.Module):
         states, logits = self.target_pass(tokens)
         p = (logits.float() / temperature).softmax(-1)
         slots = network(tokens[:, anchors], anchors, network.context_rows(states))
-        final = network.given(slots, tokens[:, before]) / temperature
+        final = network.given(slots, tokens[:, before])
         if narrow:
-            p, logits = self.narrowed(p, final, seed=int(tokens.sum()))
+            p, logits = self.narrowed(p, final / temperature, seed=int(tokens.sum()))
             return p[:, before], logits
-        return p[:, before], F.linear(final, self.head).float()
+        logits = network.target.model.with_logits(final.flatten(1, 2), None)[1].unflatten(1, before.shape)
+        return p[:, before], logits.float() / temperature
 
     def narrowed(self, p: Tensor, final: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         """A sampled softmax, as a large head would be most of a step's work.
