@@ -210,8 +210,8 @@ class Speculation:
         history = self.history
         drafts = history.tokens[self.start :]
 
-        # p is a list, in which p[j] is `probabilities` after the first j drafts. So p[j] judges drafts[j], and
-        # the last row is for the token after them all. A row is computed only when the rule reads it.
+        # p reads like a list, in which p[j] is `probabilities` after the first j drafts. So p[j] judges drafts[j],
+        # and the last row is for the token after them all. A row is computed only when the rule reads it.
         p = TargetDistributions(logits, history, self.start, drafts)
         accepted, token = self.rule(drafts, self.q, p, self.rng, self.start)
 

@@ -40,7 +40,7 @@ from workshop.evaluation.prompt_sets import STORIES
 from workshop.exporting.command import export
 from workshop.models.llama import Llama, LlamaConfig
 
-PARTS = [20, 1, 5, 1, 9, 65]  # a prompt, plain steps, verify passes, and the case that `model.attention` guards
+PARTS = [20, 1, 5, 1, 9, 65]  # a prompt, plain steps, verify passes, and the case that `safe_keys` guards
 
 Verdict = tuple[bool, str]
 Decoder = Callable[[list[int], SampleConfig], list[int]]

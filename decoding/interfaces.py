@@ -69,10 +69,6 @@ class Drafter(Protocol):
         """In a chat, it may take over the last turn's caches, once it has observed the common prefix."""
         return
 
-    def stop_when_unsure(self) -> bool:
-        """Asks it to end each round by its own confidence, under greedy decoding. Returns whether it will."""
-        return False
-
 
 def one_hot(token: int, size: int) -> Distribution:
     distribution = np.zeros(size)

@@ -105,13 +105,6 @@ class AutoPace:
         self.length = self.lengths[int(100 * acceptance)]
 
 
-class ConfidencePace(AutoPace):
-    """For a drafter that ends a round by itself. While it is sure, it may go to twice the best fixed length."""
-
-    def next_length(self) -> int:
-        return min(2 * self.length, len(self.costs) - 1) or super().next_length()
-
-
 def step_cost(target: Any, tokens: int, mtp: bool = False) -> float:
     """`Engine.cost`, for a drafter to state its own by. A bare model is priced as the torch engine would run it."""
     engine = target if hasattr(target, "cost") else TorchEngine(target)

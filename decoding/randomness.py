@@ -21,6 +21,7 @@ class Randomness:
 
     def choose(self, weights: np.ndarray, position: int) -> int:
         """A token for `position`, in proportion to its weight. A token of weight 0 is never a candidate."""
+        weights = np.asarray(weights, np.float64)
         candidates = (weights > 0).nonzero()[0]
         edges = np.add.accumulate(weights[candidates])
         point = self.uniform() * edges.item(-1)
@@ -39,6 +40,7 @@ class SharedNoise(Randomness):
         self.key = int(self.stream.integers(2**64, dtype=np.uint64))
 
     def choose(self, weights: np.ndarray, position: int) -> int:
+        weights = np.asarray(weights, np.float64)
         candidates = (weights > 0).nonzero()[0]
         if len(candidates) == 1:
             return candidates.item()

@@ -102,7 +102,7 @@ class Forcing(Randomness):
         self.draws.append(Draw(place, np.array([1 - chance, chance]), int(outcome), is_coin=True))
         return outcome
 
-    def choose(self, weights: Any, position: int = 0) -> int:
+    def choose(self, weights: Any, position: int) -> int:
         chances = as_chances(weights)
         round = len(self.rounds)
         place = round, len(self.draws)
@@ -210,7 +210,8 @@ def untrue_q(round: Drafted) -> Verdict:
     number = round.unexplained[0]
     token = round.drafts[number]
     q = round.q[number]
-    if round.took_a_number or len(round.unused) > len(round.unexplained):
+    may_be_a_mixture = any(draw.is_coin for draw in round.unused) or len(round.unused) > len(round.unexplained)
+    if round.took_a_number or may_be_a_mixture:
         why = "no single draw gave a draft; draw each by one call of rng.choose, with the q that you report"
         return Verdict(INCONCLUSIVE, "its draws cannot be followed", why, CHAPTER)
     if round.unused:

@@ -52,7 +52,7 @@ class Walker(Randomness):
 
     def flip(self, chance: float) -> bool:
         chance = min(float(chance), 1.0) if chance > 0 else 0.0
-        return bool(self.choose([1 - chance, chance]))
+        return bool(self.choose([1 - chance, chance], 0))
 
     def uniform(self) -> Any:
         return Uniform(self, [0.0, 1.0])

@@ -69,7 +69,7 @@ class Lumping(Walker):
         self.draft = draft
         self.lumps: list[Lump] = []
 
-    def choose(self, weights: Any, position: int = 0) -> int:
+    def choose(self, weights: Any, position: int) -> int:  # type: ignore[override]  # as the real one insists
         rest = as_chances(weights)
         if np.count_nonzero(rest) <= NARROW:
             return super().choose(rest)

@@ -18,7 +18,6 @@ from workshop.models.growing_cache import GrowingCache, rows_for
 class ModelDrafter(GuessingDrafter):
     """Plain decoding by a smaller model that has the same tokenizer, on a cache of its own."""
 
-    MIN_CONFIDENCE = 0.4  # that all of a round's drafts so far are right, below which `stop_when_unsure` ends it
     # A draft's confidence is its softmax among this many of the best tokens, which hold nearly all the mass.
     RIVALS = 64
 
@@ -29,15 +28,10 @@ class ModelDrafter(GuessingDrafter):
         self.cache = GrowingCache(self.engine.new_cache, self.context)
         self.cost = self.engine.cost(1)
         self.verified = 0  # tokens that the target has read and kept
-        self.min_confidence = 0.0
 
     def own_pace(self, target: Engine, greedy: bool) -> GuessPace | None:
         """When sampling, a draft that is drawn from the model's own q is accepted more often than its best guess."""
         return super().own_pace(target, greedy) if greedy else None
-
-    def stop_when_unsure(self) -> bool:
-        self.min_confidence = self.MIN_CONFIDENCE
-        return True
 
     def observe(self, hidden: States) -> None:
         """Only the count matters: rows beyond it were made from drafts that were rejected."""
@@ -48,14 +42,11 @@ class ModelDrafter(GuessingDrafter):
         self.cache = cast(GrowingCache, carry(earlier.cache, self.cache, 0))
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        """Stopping early is exact, as it depends only on drafts that are all handed over to be verified."""
         if self.pace:
             yield from super().propose(history, rng)
             return
-        confidence = 1.0
-        while len(history) <= self.context and confidence >= self.min_confidence:
-            q, sureness = self.predict(history)
-            confidence *= sureness
+        while len(history) <= self.context:
+            q, _ = self.predict(history)
             yield rng.choose(q, len(history)), q
 
     def guess(self, history: History) -> Guess | None:
@@ -68,8 +59,7 @@ class ModelDrafter(GuessingDrafter):
         """The next token's q, and the softmax of the best token if anything depends on that."""
         top = history.top
         known = self.engine.cfg.vocab_size
-        weighs = self.pace or self.min_confidence
-        if top and weighs:
+        if top and self.pace:
             top = TopK(self.RIVALS, top.vocab_size)
         # The target may have added tokens, which this model reads as token 0 and ranks last.
         tokens = [token if token < known else 0 for token in history.tokens[self.cache.length :]]
@@ -78,4 +68,4 @@ class ModelDrafter(GuessingDrafter):
             logits = np.pad(logits, (0, history.vocab_size - known), "minimum")
         q = probabilities(logits, history)
         scores = logits.logits if isinstance(logits, Candidates) else logits
-        return q, 1 / float(np.exp(scores - scores.max()).sum()) if weighs else 1.0
+        return q, 1 / float(np.exp(scores - scores.max()).sum()) if self.pace else 1.0

@@ -80,7 +80,7 @@ class UserDrafter(Drafter):
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
-        for name in ("cost", "round_cost", "longest", "taps", "stop_when_unsure"):
+        for name in ("cost", "round_cost", "longest", "taps"):
             if hasattr(drafter, name):
                 setattr(self, name, getattr(drafter, name))
 

@@ -44,10 +44,13 @@ class Chat:
         require(isinstance(text, str), f"a message must be one text, and not {type(text).__name__}")
         self.answer.interrupt()
         ids = self.encode([*self.messages, {"role": "user", "content": text}])
-        if len(ids) + self.room > self.context:
+        whole = len(ids)
+        if whole + self.room > self.context:
             # Dropping moves every position, so all must be read again. Freeing half the context keeps that rare.
             ids = without_oldest_turns(ids, self.tokenizer, self.context // 2, self.context)
         self.answer = self.stream(ids, self.turns, prefix=self.prefix)  # each turn has its own random numbers
+        if len(ids) < whole:
+            self.answer.labels["dropped_tokens"] = whole - len(ids)
         self.answer.message = {"role": "assistant", "content": ""}
         self.messages[:] = [*ids.messages, self.answer.message]
         self.turns += 1

@@ -30,14 +30,14 @@ def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
     while True:
         try:
             line = session.prompt()
-            command, _, argument = line.strip().partition(" ")
-            if line.strip() == "/exit":
+            command, _, argument = line.rstrip().partition(" ")
+            if line.rstrip() == "/exit":
                 return
-            if line.strip() == "/clear":
+            if line.rstrip() == "/clear":
                 chat.clear()
                 files.clear()
                 note("the conversation is cleared")
-            elif line.strip() == "/help":
+            elif line.rstrip() == "/help":
                 note(HELP)
             elif command == "/read":
                 files.append(read_file(argument.strip()))

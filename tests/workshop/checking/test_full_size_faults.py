@@ -166,6 +166,20 @@ def test_an_honest_drafter_passes_however_it_draws(propose, generator):
     assert verdict.status == "PASS", verdict
 
 
+def test_a_true_mixture_of_two_draws_is_not_called_wrong(generator):
+    def mixture(q, rng):
+        return 1 if rng.flip(0.5) else rng.choose(q, 0), (one_hot(1, len(q)) + q) / 2
+
+    verdict = check_drafter(generator, SpecConfig(draft=drafter_with(mixture)))
+    assert verdict.status == "INCONCLUSIVE" and "one call of rng.choose" in verdict.cause
+
+
+@pytest.mark.parametrize("verify", ["rejection", "match"])
+def test_what_the_check_lets_a_drafter_draw_from_works_in_a_real_run(verify, generator):
+    draft = drafter_with(lambda q, rng: (rng.choose(torch.tensor(q), 0), q))
+    assert generator.stream([1], draft=draft, verify=verify, draft_length=1, max_new_tokens=2).finish()["drafted"]
+
+
 class TrainedHead:
     """Its weights have the real width and vocabulary."""
 

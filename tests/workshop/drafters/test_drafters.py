@@ -171,18 +171,6 @@ def test_a_greedy_draft_model_ends_a_round_once_it_is_unsure():
     assert first_round(0.3, temperature=1) == 8
 
 
-def test_a_wrapped_draft_model_still_stops_when_unsure():
-    target = reciting([1], 8)
-    target.cfg.n_layers = 500
-    generator = generator_for(target, TOKENS)
-    generator.draft_scripts["mine"] = lambda _, size: UserDrafter(
-        ModelDrafter(TorchEngine(constant_table([0.7, *[0.05] * 6])), size)
-    )
-    completion = generator.stream([1], temperature=0, draft="mine", max_new_tokens=30)
-    completion.finish()
-    assert completion.rounds[0][1] == 3  # 0.7³ is the first below 0.4
-
-
 def test_a_row_of_p_is_computed_only_if_it_is_read(monkeypatch):
     rows, honest = [], probabilities.probabilities
     monkeypatch.setattr(probabilities, "probabilities", lambda *arguments: rows.append(1) or honest(*arguments))

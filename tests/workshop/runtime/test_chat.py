@@ -222,7 +222,7 @@ def test_a_full_context_drops_whole_turns_and_keeps_the_system_message(monkeypat
         assert send_and_check(chat, f"t{turn}", generator, options, drafted)["tokens"] == 12
         kept = chat.messages[1:-2]
         assert chat.messages[0]["content"] == "Be" and kept == before[len(before) - len(kept) :]
-        assert ("dropped" in capsys.readouterr().err) == (kept != before)
+        assert ("dropped" in capsys.readouterr().err) == (kept != before) == ("dropped_tokens" in chat.answer.meta)
         lengths.append(len(kept) / 2)
     assert lengths == [0, 1, 2, 3, 4, 2, 3, 4, 2]
     before = list(chat.messages)
@@ -358,7 +358,7 @@ def test_editing_history_commands_and_mistakes_on_a_terminal(terminal):
     assert "shorten it" in screen.type("x" * 300 + "\r", "system message") + screen.type("")
     assert "cleared" in screen.type("/clear\r")
     assert spelt(screen.ask("/usr/bin?\r")) == "sBe|u/usr/bin?|a"
-    assert spelt(screen.ask(" /save x\r")).endswith("|u /save x|a")
+    assert spelt(screen.ask(" /clear\r")).endswith("|u /clear|a")
     Path("my notes.md").write_bytes("雨\r\n".encode("utf-16"))
     assert "No such file" in screen.type("/read missing.md\r")
     assert "will follow" in screen.type("/read 'my notes.md'\r")
