@@ -75,7 +75,8 @@ def test_the_log_and_the_plot_show_both_losses_in_nats_each_head_and_each_expert
     shown = capsys.readouterr().err
     assert all(f"{key} {last[key]:.3f}" in shown for key in ("train_loss", "val_loss", "mtp_accept", "mtp_accept_2"))
     loss, acceptance, loads = ([line.get_ydata()[-1] for line in axes.lines] for axes in drawn[-1].axes)
-    assert loss == [last["loss"], last["val_loss"]] and acceptance == [last["mtp_accept"], last["mtp_accept_2"]]
+    assert loss == [last[key] for key in ("loss", "mtp_loss", "mtp_loss_2", "val_loss")]
+    assert acceptance == [last["mtp_accept"], last["mtp_accept_2"]]
     assert loads == [*np.ravel(last["expert_loads"]), 1]
 
 
