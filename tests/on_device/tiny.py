@@ -33,10 +33,10 @@ class Echo:
         self.target = target
 
     def observe(self, hidden):
-        self.newest = hidden[0, -1:]
+        self.newest = hidden[:, -1:]
 
     def propose(self, history, rng):
-        token = int(self.target.head(self.newest)[0, : history.vocab_size].argmax())
+        token = int(self.target.with_logits(self.newest, 1)[1][0, 0, : history.vocab_size].argmax())
         yield token, one_hot(token, history.vocab_size)
 """
 
