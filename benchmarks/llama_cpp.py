@@ -103,7 +103,8 @@ def write_llama(model: Llama, tokenizer: Tokenizer, out: Path) -> None:
     cfg = model.cfg
     smollm3 = bool(cfg.unrotated)  # which llama.cpp takes to have no RoPE in each fourth layer
     known_rope = cfg.rope["rope_type"] == "default" and cfg.unrotated in ((), tuple(range(3, cfg.n_layers, 4)))
-    supported = known_rope and tokenizer.byte_level and not cfg.biased and not cfg.qk_norm
+    unscaled = cfg.attention_multiplier is None  # as only Granite has multipliers
+    supported = known_rope and unscaled and tokenizer.byte_level and not cfg.biased and not cfg.qk_norm
     require(supported, "--llama-cpp can convert only our own models, and those built like SmolLM2 or SmolLM3")
     tokens = range(cfg.vocab_size)
     settings = {

@@ -31,6 +31,9 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.2, "residual_multiplier": 0.263, "logits_scaling": 3}
+ONLY_ATTENTION = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 2}
+GRANITE4 = GRANITE | ONLY_ATTENTION | {"shared_intermediate_size": 44, "position_embedding_type": "rope"}
 VARIANTS = {
     "llama2": ("Llama", torch.float16, {}),
     "llama3": ("Llama", torch.bfloat16, {"num_key_value_heads": 2, "head_dim": 16, "rope_parameters": LLAMA3_ROPE}),
@@ -39,6 +42,13 @@ VARIANTS = {
     "qwen2": ("Qwen2", torch.bfloat16, {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("Qwen3", torch.bfloat16, {"num_key_value_heads": 2, "head_dim": 40}),
     "smollm3": ("SmolLM3", torch.bfloat16, {"num_key_value_heads": 2, "no_rope_layers": [0, 1], "pad_token_id": 0}),
+    "mistral": ("Mistral", torch.bfloat16, {"num_key_value_heads": 2, "sliding_window": None}),
+    "granite3": ("Granite", torch.bfloat16, GRANITE | {"attention_bias": True}),
+    "granite4": (
+        "GraniteMoeHybrid",
+        torch.bfloat16,
+        GRANITE4 | {"num_key_value_heads": 2, "tie_word_embeddings": True},
+    ),
 }
 TEMPLATE = "{% for m in messages %}\n{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}\n"
 TEMPLATE += "{% if add_generation_prompt %}bot:{% endif %}"

@@ -1,5 +1,7 @@
 """Reading a Hugging Face config.json as transformers does. An option that changes the result is honoured or refused."""
 
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 from config import require
@@ -7,7 +9,7 @@ from config import require
 Options = dict[str, Any]
 
 # What transformers takes a missing key to be, for each model_type that loads here. A test holds these to its classes.
-LLAMA = {
+COMMON = {
     "vocab_size": 32000,
     "max_position_embeddings": 2048,
     "hidden_size": 4096,
@@ -18,14 +20,24 @@ LLAMA = {
     "rope_theta": 10000.0,
     "tie_word_embeddings": False,
 }
-QWEN2 = LLAMA | {
+LLAMA = COMMON | {"attention_bias": False, "mlp_bias": False, "layer_types": None}
+MISTRAL = COMMON | {
+    "max_position_embeddings": 131072,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "sliding_window": 4096,
+}
+QWEN2 = COMMON | {
     "vocab_size": 151936,
     "max_position_embeddings": 32768,
     "intermediate_size": 22016,
     "num_key_value_heads": 32,
+    "layer_types": None,
+    "use_sliding_window": False,
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+QWEN3 = QWEN2 | {"head_dim": 128, "attention_bias": False}
 SMOLLM3 = LLAMA | {
     "vocab_size": 128256,
     "max_position_embeddings": 32768,
@@ -35,9 +47,23 @@ SMOLLM3 = LLAMA | {
     "num_key_value_heads": 4,
     "rope_theta": 2000000.0,
     "tie_word_embeddings": True,
+    "use_sliding_window": False,
+    "sliding_window": None,
+    "no_rope_layers": None,
     "no_rope_layer_interval": 4,
 }
-DEEPSEEK_V3 = LLAMA | {
+MULTIPLIERS = dict.fromkeys(
+    ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"), 1
+)
+GRANITE = LLAMA | MULTIPLIERS
+GRANITE_HYBRID = COMMON | MULTIPLIERS | {
+    "attention_bias": False,
+    "layer_types": ["mamba"],
+    "num_local_experts": 8,
+    "shared_intermediate_size": 1024,
+    "position_embedding_type": None,
+}  # fmt: skip
+DEEPSEEK_V3 = COMMON | {
     "vocab_size": 129280,
     "max_position_embeddings": 4096,
     "hidden_size": 7168,
@@ -59,13 +85,51 @@ DEEPSEEK_V3 = LLAMA | {
     "topk_group": 4,
     "routed_scaling_factor": 2.5,
 }
-DEFAULTS: dict[str, Options] = {
-    "llama": LLAMA,
-    "qwen2": QWEN2,
-    "qwen3": QWEN2 | {"head_dim": 128},
-    "smollm3": SMOLLM3,
-    "deepseek_v3": DEEPSEEK_V3,
+# A type reads one of these options only if its defaults name it. For the others, it is as it stands here.
+UNREAD = MULTIPLIERS | {
+    "attention_multiplier": None,
+    "attention_bias": False,
+    "mlp_bias": False,
+    "layer_types": None,
+    "use_sliding_window": True,
+    "sliding_window": None,
+    "max_window_layers": 0,
+    "no_rope_layers": None,
+    "no_rope_layer_interval": None,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
 }
+
+
+@dataclass(frozen=True)
+class Family:
+    """All that sets one model_type of the Llama family apart."""
+
+    defaults: Options
+    biased: str = ""  # the projections that have a bias whatever the options say
+    qk_norm: bool = False
+    mlp_size: str = "intermediate_size"  # the option that holds it
+    stacked: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Llama's matrices that one of its own holds
+
+    def options(self, hf: Options) -> Options:
+        unread = {name: value for name, value in UNREAD.items() if name not in self.defaults}
+        return self.defaults | hf | unread
+
+
+SHARED_MLP = {
+    "shared_mlp.input_linear": ("mlp.gate_proj", "mlp.up_proj"),
+    "shared_mlp.output_linear": ("mlp.down_proj",),
+}
+FAMILIES = {
+    "llama": Family(LLAMA),
+    "mistral": Family(MISTRAL),
+    "qwen2": Family(QWEN2, biased="qkv"),
+    "qwen3": Family(QWEN3, qk_norm=True),
+    "smollm3": Family(SMOLLM3),
+    "granite": Family(GRANITE),
+    "granitemoehybrid": Family(GRANITE_HYBRID, mlp_size="shared_intermediate_size", stacked=SHARED_MLP),
+}
+DEFAULTS: dict[str, Options] = {kind: each.defaults for kind, each in FAMILIES.items()} | {"deepseek_v3": DEEPSEEK_V3}
 ROPE_FIELDS = {
     "default": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -99,27 +163,47 @@ def rope_options(hf: Options, supported: tuple[str, ...]) -> Options:
     return {"rope_type": kind} | {name: float(rope[name]) for name in ("rope_theta", *ROPE_FIELDS[kind])}
 
 
+def multiplier(hf: Options, name: str) -> float:
+    value = float(hf[name])
+    require(0 < value < math.inf, f"the option {name}={value} is not supported, only a positive number")
+    return value
+
+
 def unrotated_layers(hf: Options) -> tuple[int, ...]:
     """Despite its name, SmolLM3's `no_rope_layers` holds a 1 for each layer that does use RoPE."""
-    if hf["model_type"] != "smollm3":
-        return ()
     layers = range(hf["num_hidden_layers"])
-    rotates = hf.get("no_rope_layers")
+    if hf["position_embedding_type"] != "rope":
+        return tuple(layers)
+    rotates = hf["no_rope_layers"]
     if rotates is None:
-        rotates = [(i + 1) % hf["no_rope_layer_interval"] for i in layers]
+        interval = hf["no_rope_layer_interval"]
+        rotates = [interval is None or (i + 1) % interval for i in layers]
     require(len(rotates) >= len(layers), "no_rope_layers must have an entry for each layer")
     return tuple(i for i in layers if not rotates[i])
 
 
 def has_sliding_layer(hf: Options) -> bool:
     """Whether any layer sees less than the whole context. Many a model names a window that no layer uses."""
-    window = hf.get("sliding_window")
+    window = hf["sliding_window"]
     if window is not None and window >= hf["max_position_embeddings"]:
         return False
-    if hf.get("layer_types") is not None:
+    if hf["layer_types"] is not None:
         return not set(hf["layer_types"]) <= {"full_attention", "attention"}
-    if hf["model_type"] == "llama" or window is None or not hf.get("use_sliding_window"):
+    if window is None or not hf["use_sliding_window"]:
         return False
-    if hf["model_type"] == "smollm3":
+    if hf["no_rope_layer_interval"]:  # then the window is for the layers with no RoPE
         return bool(unrotated_layers(hf))
     return hf["max_window_layers"] < hf["num_hidden_layers"]
+
+
+def require_plain_layers(hf: Options) -> None:
+    """Each must be attention over the whole context, and then one MLP with no bias."""
+    has_mamba = {"mamba", "linear_attention"} & set(hf["layer_types"] or ())
+    require(
+        not has_mamba, "it has Mamba layers (layer_types), which are not supported; use a model with only attention"
+    )
+    require(
+        not hf["num_local_experts"], "it has experts (num_local_experts), which are not supported; use a dense model"
+    )
+    require(not hf["mlp_bias"], "the option mlp_bias=True is not supported")
+    require(not has_sliding_layer(hf), "some of its layers have a sliding window, which is not supported")

@@ -19,7 +19,7 @@ from dataio.hub_tokenizer import HubTokenizer, hub_tokenizer
 from support.console import need, note, progress_bar
 from support.devices import empty_weights, memory_bytes
 from workshop.models import deepseek_hf, published_dflash
-from workshop.models.hf_options import DEFAULTS
+from workshop.models.hf_options import DEFAULTS, FAMILIES, Family
 from workshop.models.llama import LanguageModel, Llama, LlamaConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -88,6 +88,20 @@ def load_weights(
     return weights, readers
 
 
+def read_part(read: Callable[[], Tensor], part: int, parts: int) -> Tensor:
+    return read().tensor_split(parts)[part]
+
+
+def unstack(family: Family, weights: dict[str, Tensor], readers: dict[str, Callable[[], Tensor]]) -> None:
+    """Give a family's own matrices Llama's names, in place. Those that it stacks become views."""
+    for stacked, names in family.stacked.items():
+        for key in [key for key, weight in weights.items() if stacked in key and weight.ndim]:
+            whole, read = weights.pop(key), readers.pop(key)
+            for part, name in enumerate(names):
+                weights[key.replace(stacked, name)] = whole.tensor_split(len(names))[part]
+                readers[key.replace(stacked, name)] = partial(read_part, read, part, len(names))
+
+
 def require_shapes(weights: dict[str, Tensor], shapes: dict[str, tuple[int, ...]], name: str) -> None:
     for key in sorted(shapes.keys() | {key for key in weights if not key.endswith("rotary_emb.inv_freq")}):
         require(key in weights, f"{name} lacks the weight {key}; a shard may be missing")
@@ -151,6 +165,8 @@ def load(name: str, resident: bool = True) -> tuple[LanguageModel, HubTokenizer,
     require_memory(name, count, 4 if wide else 2, is_llama, resident)
 
     tokenizer, (weights, readers) = hub_tokenizer(repository), load_weights(repository, resident)
+    if kind in FAMILIES:
+        unstack(FAMILIES[kind], weights, readers)
     if isinstance(cfg, ModelConfig) and cfg.n_mtp and not any(f".layers.{cfg.n_layers}." in key for key in weights):
         note(f"{name} has no MTP weights, as transformers does not save them, so it is loaded without that head")
         cfg = replace(cfg, n_mtp=0)

@@ -1,9 +1,10 @@
-"""The Llama family for inference: Llama 2 and 3, TinyLlama, SmolLM2 and 3, Qwen2.5 and Qwen3.
+"""The Llama family for inference: Llama 2 and 3, TinyLlama, SmolLM2 and 3, Qwen2.5, Qwen3, Mistral and Granite.
 
 Set beside model.py, it has ordinary attention with a key and a value cached for each group of
 heads, one dense MLP in each layer, and no MTP head. Weights keep their Hugging Face names.
 
-Every type is held to transformers on tiny random models. Only SmolLM2 and SmolLM3 have been run with real weights.
+Every type is held to transformers on tiny random models. Only SmolLM2, SmolLM3 and Granite 4 have been run with real
+weights.
 """
 
 import math
@@ -19,11 +20,13 @@ from torch import Tensor, nn
 from config import require
 from model import Cache, DeepSeekFlashMini, attention, last_states, rope_frequencies, rope_table
 from workshop.models.hf_options import (
-    has_sliding_layer,
+    FAMILIES,
+    MULTIPLIERS,
+    multiplier,
+    require_plain_layers,
     require_supported,
     rope_options,
     unrotated_layers,
-    with_defaults,
 )
 
 Layer = dict[str, Any]  # one layer's weights by name, and under "rotates" whether it uses RoPE
@@ -47,14 +50,19 @@ class LlamaConfig:
     tied: bool
     n_mtp: int = 0
     unrotated: tuple[int, ...] = ()  # the layers with no RoPE, which know positions only from the causal mask
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None  # of the scores, in place of 1 / √head_dim
+    residual_multiplier: float = 1.0  # of what attention and the MLP add
+    logits_scaling: float = 1.0  # which divides them
 
     @classmethod
     def from_hf(cls, hf: dict[str, Any]) -> "LlamaConfig":
-        hf = with_defaults(hf)
-        kind, heads = hf["model_type"], hf["num_attention_heads"]
+        family = FAMILIES[hf["model_type"]]
+        hf = family.options(hf)
+        heads = hf["num_attention_heads"]
         require_supported(hf)
-        require(kind.startswith("qwen") or not hf.get("mlp_bias"), "the option mlp_bias=True is not supported")
-        require(not has_sliding_layer(hf), "some of its layers have a sliding window, which is not supported")
+        require_plain_layers(hf)
+        multipliers: dict[str, Any] = {name: multiplier(hf, name) for name in MULTIPLIERS if name in family.defaults}
         cfg = cls(
             vocab_size=hf["vocab_size"],
             max_seq_len=hf["max_position_embeddings"],
@@ -63,13 +71,14 @@ class LlamaConfig:
             n_heads=heads,
             n_kv_heads=hf.get("num_key_value_heads") or heads,
             head_dim=hf.get("head_dim") or hf["hidden_size"] // heads,
-            mlp_dim=hf["intermediate_size"],
+            mlp_dim=hf[family.mlp_size],
             norm_eps=float(hf["rms_norm_eps"]),
             rope=rope_options(hf, supported=("default", "llama3")),
-            biased="qkv" if kind == "qwen2" else "qkvo" if hf.get("attention_bias") else "",
-            qk_norm=kind == "qwen3",
+            biased="qkvo" if hf["attention_bias"] else family.biased,
+            qk_norm=family.qk_norm,
             tied=hf["tie_word_embeddings"],
             unrotated=unrotated_layers(hf),
+            **multipliers,
         )
         require(heads % cfg.n_kv_heads == 0, f"its {heads} heads cannot share num_key_value_heads={cfg.n_kv_heads}")
         return cfg
@@ -98,6 +107,10 @@ class LlamaConfig:
     @property
     def active_weights_per_layer(self) -> int:
         return sum(map(math.prod, self.layer_shapes().values()))
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or 1 / math.sqrt(self.head_dim)
 
     def frequencies(self) -> Tensor:
         rope, base = self.rope, rope_frequencies(self.head_dim, self.rope["rope_theta"])
@@ -139,6 +152,8 @@ class Llama:
         """`read` gives a weight straight from its file, for an engine that keeps only a rounded copy."""
         self.cfg, self.weights, self.read = cfg, weights, read
         self.embed, self.final_norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
+        if cfg.logits_scaling != 1:  # divided here, the final states give the true logits to whatever holds the head
+            self.final_norm = self.final_norm.float() / cfg.logits_scaling
         self.head = weights.get("lm_head.weight", self.embed)
         self.layers: list[Layer] = []
         for i in range(cfg.n_layers):
@@ -167,7 +182,7 @@ class Llama:
         self, tokens: Tensor, cache: Cache | None = None, n_logits: int | None = None, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, Tensor]:
         cache = cache or self.new_cache(tokens.shape[1], len(tokens))
-        x = F.embedding(tokens, self.embed).to(self.dtype)
+        x = F.embedding(tokens, self.embed).to(self.dtype) * self.cfg.embedding_multiplier
         rope, mask, rows = cache.place(x, self.rope)
         tapped = {0: x}
         for done, (w, layer_rows) in enumerate(zip(self.layers, rows, strict=True), start=1):
@@ -182,10 +197,11 @@ class Llama:
         return hidden, linear(last_states(hidden, n_logits), self.head)
 
     def layer(self, x: Tensor, w: Layer, rope: Tensor, mask: Tensor | None, rows: Tensor) -> Tensor:
-        x = x + self.attention(self.norm(x, w["input_layernorm.weight"]), w, rope, mask, rows)
+        y = self.norm(x, w["input_layernorm.weight"])
+        x = x.add(self.attention(y, w, rope, mask, rows), alpha=self.cfg.residual_multiplier)
         y = self.norm(x, w["post_attention_layernorm.weight"])
         y = F.silu(linear(y, w["mlp.gate_proj.weight"])) * linear(y, w["mlp.up_proj.weight"])
-        return x + linear(y, w["mlp.down_proj.weight"])
+        return x.add(linear(y, w["mlp.down_proj.weight"]), alpha=self.cfg.residual_multiplier)
 
     def norm(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
         """With no weight it is the final norm, as in model.py."""
@@ -212,7 +228,7 @@ class Llama:
         # would do the same, but with a mask it sends CUDA to its slowest kernel.
         groups = queries.unflatten(1, (self.cfg.n_kv_heads, -1)).flatten(0, 1)
         keys, values = rows.flatten(1, 2)[:, :, None].expand(-1, -1, groups.shape[1], -1, -1)
-        heads = attention(groups, keys, values, mask)
+        heads = attention(groups, keys, values, mask, self.cfg.attention_scale)
         return project("o", heads.reshape_as(queries).transpose(1, 2).flatten(2), w)
 
 

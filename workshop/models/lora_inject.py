@@ -83,9 +83,11 @@ class LoRAInject(BlockNetwork):
         if isinstance(target, DeepSeekFlashMini):
             self.layers = [AdaptedBlock(block, cfg.lora_rank) for block in target.blocks if isinstance(block, Block)]
             frequencies = rope_frequencies(target.cfg.rope_dim, target.cfg.rope_theta)
+            self.embedding_multiplier = 1.0
         else:
             self.layers = [AdaptedLlamaLayer(target, w, cfg.lora_rank) for w in target.layers]
             frequencies = target.cfg.frequencies()
+            self.embedding_multiplier = target.cfg.embedding_multiplier
         self.adapters = nn.ModuleList(nn.ModuleDict(layer.adapters) for layer in self.layers)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
@@ -93,6 +95,7 @@ class LoRAInject(BlockNetwork):
         return [layer.cache_rows(x, rope) for layer, x in zip(self.layers, states.unbind(2), strict=True)]
 
     def read(self, x: Tensor, rope: Tensor, mask: Tensor, rows: list[Tensor]) -> Tensor:
+        x = x * self.embedding_multiplier
         for layer, layer_rows in zip(self.layers, rows, strict=True):
             x = layer(x, rope, mask, layer_rows)
         return F.rms_norm(x.float(), x.shape[-1:], self.target.final_norm.float(), self.target.model.cfg.norm_eps)

@@ -24,6 +24,7 @@ from helpers.common import (
 )
 
 TOKENS = toy_tokenizer(*"abcdefg")
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 3}
 PARTS = [1, 11, 1, 2, 3, 9, 17, 1, 3]  # 48 in all, which fills the context
 
 
@@ -88,7 +89,9 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: random_model(SHAPES["groups"], n_mtp=1), lambda: random_llama(8)], ids=["ours", "llama"]
+    "build",
+    [lambda: random_model(SHAPES["groups"], n_mtp=1), lambda: random_llama(8, **GRANITE)],
+    ids=["ours", "llama"],
 )
 @pytest.mark.slow
 def test_fixed_shapes_give_the_models_logits_from_two_graphs_each(build, graphs, device):

@@ -76,7 +76,7 @@ def check_float16():
     queries, keys = torch.randn(3, 40), torch.randn(70, 40).half()
     mixed = np.empty((3, 40), "f")
     rows = simd.as_weights(keys)
-    from_python(attention.attend_cached)(queries.numpy(), rows, rows, mixed, np.full(3, 70))
+    from_python(attention.attend_cached)(queries.numpy(), rows, rows, mixed, np.full(3, 70), 40**-0.5)
     np.testing.assert_allclose(mixed, (queries @ keys.float().T / 40**0.5).softmax(1) @ keys.float(), atol=1e-5)
 
 

@@ -9,17 +9,18 @@ import torch
 
 from config import DrafterConfig, UserError
 from dataio.checkpoint import build_model
-from workshop.models import deepseek_hf
-from workshop.models.hf_options import DEFAULTS
+from workshop.models import deepseek_hf, hub
+from workshop.models.hf_options import DEFAULTS, FAMILIES
 from workshop.models.llama import Llama, LlamaConfig
 from workshop.models.published_dflash import new_layout, read_layout
 
 from helpers.common import ODD, random_llama
-from helpers.hub_folders import LLAMA3_ROPE, transformers
+from helpers.hub_folders import GRANITE4, LLAMA3_ROPE, transformers
 
 SIZES = {"vocab_size": 20, "hidden_size": 24, "intermediate_size": 10, "num_hidden_layers": 4, "num_attention_heads": 4}
 FAMILY = SIZES | {"num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 0.1, "rope_theta": 50.0, "pad_token_id": 0}
 FAMILY |= {"max_position_embeddings": 32, "tie_word_embeddings": False, "no_rope_layer_interval": 2}
+FAMILY |= GRANITE4 | {"layer_types": None, "sliding_window": None}  # which most types must ignore
 ORIGINAL = "original_max_position_embeddings"
 SCALING = {name: value for name, value in LLAMA3_ROPE.items() if name not in ("rope_theta", ORIGINAL)}
 WINDOW = {"use_sliding_window": True, "sliding_window": 3}
@@ -31,17 +32,20 @@ ANY_TYPE = [
 ]
 HONOURED = [
     *ANY_TYPE,
-    {"num_key_value_heads": None},
     {"attention_bias": True},
     {"rope_scaling": SCALING},
     {"rope_scaling": SCALING | {ORIGINAL: 16}},
     {"rope_scaling": SCALING | {ORIGINAL: 16}, ORIGINAL: 100},
     {"no_rope_layers": [0, 1, 1, 1]},
+    {"position_embedding_type": "nope"},
+    WINDOW | {"max_window_layers": 0, "sliding_window": None},
+    WINDOW | {"max_window_layers": 0, "sliding_window": 32},
+]
+HONOURED_BUT_BY_MISTRAL = [  # which uses any window that it names
+    {"num_key_value_heads": None},
     {"sliding_window": 3, "max_window_layers": 0},
     WINDOW | {"max_window_layers": 4, "no_rope_layer_interval": 5},
     WINDOW | {"max_window_layers": 0, "layer_types": ["full_attention"] * 4},
-    WINDOW | {"max_window_layers": 0, "sliding_window": None},
-    WINDOW | {"max_window_layers": 0, "sliding_window": 32},
 ]
 HONOURED_OF_DEEPSEEK = [
     *ANY_TYPE,
@@ -63,17 +67,25 @@ REFUSED_OR_HONOURED = [  # each where a type reads it
     WINDOW | {"max_window_layers": 3},
 ]
 NO_ARITHMETIC = {"initializer_range", "use_cache", "bos_token_id", "eos_token_id", "output_router_logits"}
+OF_REFUSED_LAYERS = ("mamba_", "time_step_limit", "num_experts_per_tok", "router_aux_loss_coef")
 
 
 def tiny_config(kind):
     if kind == "deepseek_v3":
         shape = replace(ODD, n_mtp=0, n_experts=16, n_groups=4, n_active_groups=3, norm_eps=0.1, tie_embeddings=False)
         return deepseek_hf.hf_config(shape) | {"pad_token_id": 0}
-    return FAMILY | {"model_type": kind}
+    return FAMILY | {"model_type": kind} | ({"layer_types": ["attention"] * 4} if kind == "granitemoehybrid" else {})
 
 
 def read(hf):
     return deepseek_hf.config_from_hf(hf) if hf["model_type"] == "deepseek_v3" else LlamaConfig.from_hf(hf)
+
+
+def read_or_refusal(hf):
+    try:
+        return read(hf)
+    except UserError as error:
+        return str(error)
 
 
 def their_config(hf):
@@ -89,6 +101,7 @@ def assert_same_logits(hf):
         weight.normal_("norm" in name, 0.3)
     weights = theirs.state_dict()
     if isinstance(cfg, LlamaConfig):
+        hub.unstack(FAMILIES[hf["model_type"]], weights, dict.fromkeys(weights))
         ours = Llama(cfg, {name: weights[name].view(shape) for name, shape in cfg.shapes().items()})
     else:
         stored = transformers.core_model_loading.revert_weight_conversion(theirs, weights)
@@ -104,14 +117,16 @@ def test_a_missing_key_has_transformers_default(kind):
     tiny |= {"n_routed_experts": 16, "topk_group": 2}
     for dropped in [tiny.keys(), *({key} for key in tiny)]:
         hf = {key: value for key, value in tiny.items() if key not in dropped} | {"model_type": kind}
-        assert read(hf) == read(their_config(hf).to_dict()), dropped
+        if hf.get("layer_types"):
+            hf["layer_types"] = ["attention"] * hf.get("num_hidden_layers", 32)
+        assert read_or_refusal(hf) == read_or_refusal(their_config(hf).to_dict()), dropped
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", DEFAULTS)
 def test_every_key_is_honoured_or_refused(kind):
     tiny = tiny_config(kind)
-    honoured = HONOURED_OF_DEEPSEEK if kind == "deepseek_v3" else HONOURED
+    honoured = {"deepseek_v3": HONOURED_OF_DEEPSEEK, "mistral": HONOURED}.get(kind, HONOURED + HONOURED_BUT_BY_MISTRAL)
     for changes in [{}, *honoured]:
         assert_same_logits(tiny | changes)
     for changes in REFUSED_OR_HONOURED:
@@ -119,6 +134,7 @@ def test_every_key_is_honoured_or_refused(kind):
             assert_same_logits(tiny | changes)
     theirs, common = type(their_config(tiny)), transformers.PreTrainedConfig
     keys = {each.name for each in fields(theirs)} - {each.name for each in fields(common)}
+    keys = {key for key in keys if not key.startswith(OF_REFUSED_LAYERS)}
     assert keys <= NO_ARITHMETIC.union(tiny, DEFAULTS[kind], *honoured, *REFUSED_OR_HONOURED)
 
 
@@ -131,11 +147,15 @@ def test_smollm3_with_no_rope_theta_and_llama3_with_an_outer_length():
     ("changes", "cause"),
     [
         (WINDOW | {"max_window_layers": 3}, "sliding window"),
-        ({"use_sliding_window": True, "num_hidden_layers": 29, "max_position_embeddings": 4097}, "sliding window"),
+        ({"use_sliding_window": True, "sliding_window": 31, "num_hidden_layers": 29}, "sliding window"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 7.0}}}, "each type of layer"),
         ({"per_layer_config": {"0": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ({"num_key_value_heads": 3}, "cannot share"),
+        ({"model_type": "mistral", "sliding_window": 31, "use_sliding_window": False}, "sliding window"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"] * 2}, "Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 4, "num_local_experts": 4}, "experts"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(changes, cause):

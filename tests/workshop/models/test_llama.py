@@ -8,11 +8,12 @@ import torch
 
 import distill
 import generate
-from config import UserError
+from config import DrafterConfig, UserError
 from generate import Generator
 from workshop.drafters.user_drafter import Target
 from workshop.engines import launcher
 from workshop.models import hub
+from workshop.models.lora_inject import LoRAInject
 
 from helpers.common import ENGINES, complete
 from helpers.hub_folders import LLAMA3_ROPE, VARIANTS, assert_logits_equal, edit, saved, transformers
@@ -30,6 +31,32 @@ def test_logits_equal_transformers(variant, engine):
         Target(generator.target_engine).forward_trunk(part, cache)[1] for part in tokens.split([5, 1, 3, 4, 257], dim=1)
     ]
     torch.testing.assert_close(torch.cat(logits, dim=1), theirs(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@torch.inference_mode()
+def test_granites_final_states_give_its_logits_by_the_head_alone(engine):
+    saved("granite4")
+    generator = Generator.load("model", engine=engine, device="cpu")
+    hidden, logits = Target(generator.target_engine).forward_trunk(torch.randint(260, (1, 5)))
+    torch.testing.assert_close(hidden @ generator.target_model.head.float().T, logits, atol=1e-4, rtol=0)
+
+
+@torch.inference_mode()
+def test_an_untrained_lora_inject_runs_granites_own_layers():
+    """With a mask that is the anchor's embedding and no context, every slot is as the anchor alone would be."""
+    theirs, anchor = saved("granite4"), torch.tensor([[7]])
+    model = hub.load("model")[0]
+    network = LoRAInject(DrafterConfig("lora-inject"), model)
+    network.mask_embedding.copy_(model.embed[7])
+    slots = network(anchor, torch.tensor([0]), network.new_cache(0).rows)
+    torch.testing.assert_close(model.with_logits(slots[0], 1)[1], theirs(anchor).logits, atol=1e-4, rtol=0)
+
+
+def test_granites_stacked_matrices_are_read_again_as_they_were_loaded():
+    saved("granite4")
+    model = hub.load("model", resident=False)[0]
+    assert all(model.read(name).equal(weight) for name, weight in model.weights.items())
 
 
 @pytest.mark.parametrize("kind", ["dflash", "lora-inject"])

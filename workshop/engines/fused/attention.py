@@ -57,7 +57,7 @@ def transpose_tile(keys: Array, first: int, count: int, tile: Array) -> None:
 
 
 @kernel
-def attend_cached(queries: Array, keys: Array, values: Array, out: Array, seen: Array) -> None:
+def attend_cached(queries: Array, keys: Array, values: Array, out: Array, seen: Array, scale: float) -> None:
     """Query i attends to the first seen[i] keys. `seen` never falls."""
     size = keys.shape[1]
     tile = np.zeros((size, KEYS), f32)
@@ -69,5 +69,5 @@ def attend_cached(queries: Array, keys: Array, values: Array, out: Array, seen: 
             transpose_tile(keys, first, min(KEYS, count - first), tile)
             blend_columns(queries[lines], size, tile, 0, scores, first)
         for i in range(len(scores)):
-            softmax(scores[i], seen[line + i], f32(1 / np.sqrt(size)))
+            softmax(scores[i], seen[line + i], f32(scale))
         blend(scores, count, values, out[lines])

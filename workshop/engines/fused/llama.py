@@ -25,13 +25,13 @@ from workshop.engines.fused.attention import attend_cached, cache_head
 from workshop.engines.fused.base import Fused
 from workshop.engines.fused.int8 import as_int8
 from workshop.engines.fused.jit import Held, entry_point, inlined, kernel, pointer_at
-from workshop.engines.fused.kernels import add, as_floats, columns, embed, gated, linear, paste, rms_norm, rotate
+from workshop.engines.fused.kernels import as_floats, columns, embed, gated, linear, paste, rms_norm, rotate
 from workshop.engines.fused.simd import as_weights
 from workshop.engines.fused.threads import task, wake_workers
-from workshop.models.llama import Llama
+from workshop.models.llama import Llama, LlamaConfig
 
 Projection = namedtuple("Projection", "weight bias norm")  # the last two are empty where a model has none
-Layer = namedtuple("Layer", "attn_norm q k v o mlp_norm gate up down")
+Layer = namedtuple("Layer", "attn_norm q k v o mlp_norm gate up down attention_scale residual_multiplier")
 CHUNK = 256  # tokens of a prompt read at a time, which bounds the memory for activations
 PATIENCE = 1  # seconds before a progress bar appears
 MOST_ATTENTION_PARTS = 32
@@ -49,6 +49,13 @@ def project(x: Array, w: Projection, eps: float) -> Array:
     if len(w.norm):  # over each head
         return rms_norm(out.reshape(-1, len(w.norm)), w.norm, eps).reshape(out.shape)
     return out
+
+
+@kernel
+def add_scaled(x: Array, change: Array, factor: float) -> None:
+    for i in range(len(x)):
+        for k in range(x.shape[1]):
+            x[i, k] += change[i, k] * f32(factor)
 
 
 @inlined
@@ -81,6 +88,7 @@ def attention(
     layer: int,
     head_row: Array,
     causal: bool,
+    scale: float,
     out: Array,
 ) -> None:
     """For some pairs of a sequence and a key head: cache its keys and values, and attend from its query heads."""
@@ -100,7 +108,7 @@ def attention(
         for line in range(s * heads):
             seen[line] = span[START] + (line // heads + 1 if causal else s)
         mixed = np.empty((s * heads, size), f32)
-        attend_cached(queries.reshape(s * heads, size), rows[0, group], rows[1, group], mixed, seen)
+        attend_cached(queries.reshape(s * heads, size), rows[0, group], rows[1, group], mixed, seen, scale)
         paste(out[mine], group * heads * size, mixed.reshape(s, heads * size), 0, heads * size)
 
 
@@ -126,12 +134,12 @@ def layer_step(
     q, k, v = project(y, w.q, eps), project(y, w.k, eps), project(y, w.v, eps)
     mixed = np.empty_like(q)
     parts = min(MOST_ATTENTION_PARTS, len(spans) * k.shape[1] // len(head_row))
-    attention(parts, (q, k, v, rope, spans, layer, head_row, causal, mixed))
-    add(x, project(mixed, w.o, eps))
+    attention(parts, (q, k, v, rope, spans, layer, head_row, causal, w.attention_scale, mixed))
+    add_scaled(x, project(mixed, w.o, eps), w.residual_multiplier)
     y = rms_norm(x, w.mlp_norm, eps)
     hidden = linear(y, w.up)
     gate_tokens(len(x) // 16, (linear(y, w.gate), hidden))
-    add(x, linear(hidden, w.down))
+    add_scaled(x, linear(hidden, w.down), w.residual_multiplier)
 
 
 @entry_point
@@ -148,7 +156,7 @@ def final_norm(x: Array, weight: Array, eps: float) -> None:
     paste(x, 0, rms_norm(x, weight, eps), 0, len(weight))
 
 
-def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_weights) -> Layer:
+def gather_layer(w: dict[str, Tensor], cfg: LlamaConfig, stored: Callable[[Tensor], Array]) -> Layer:
     def projection(name: str) -> Projection:
         optional = (w.get(f"self_attn.{name}_{part}", torch.empty(0)) for part in ("proj.bias", "norm.weight"))
         return Projection(stored(w[f"self_attn.{name}_proj.weight"]), *map(as_floats, optional))
@@ -156,7 +164,7 @@ def gather_layer(w: dict[str, Tensor], stored: Callable[[Tensor], Array] = as_we
     q, k, v, o = map(projection, "qkvo")
     gate, up, down = (stored(w[f"mlp.{name}_proj.weight"]) for name in ("gate", "up", "down"))
     before, between = as_floats(w["input_layernorm.weight"]), as_floats(w["post_attention_layernorm.weight"])
-    return Layer(before, q, k, v, o, between, gate, up, down)
+    return Layer(before, q, k, v, o, between, gate, up, down, cfg.attention_scale, cfg.residual_multiplier)
 
 
 def suits_float16(w: dict[str, Tensor], name: str) -> bool:
@@ -201,7 +209,7 @@ class FusedLlama(Fused):
         self.warm_up()
 
     def add_layer(self, w: dict[str, Tensor]) -> None:
-        self.layers.append(Held(gather_layer(w, self.stored)))
+        self.layers.append(Held(gather_layer(w, self.model.cfg, self.stored)))
         if self.cache_type == torch.float16 and not all(suits_float16(w, name) for name in "kv"):
             self.cache_type = torch.float32
 
@@ -243,6 +251,7 @@ class FusedLlama(Fused):
         tokens = np.array([token for each in passes for token in each.tokens], np.int64)
         x = np.empty((len(tokens), cfg.dim), f32)
         embed_step(self.table, tokens, x)
+        x *= cfg.embedding_multiplier
         tapped = {tap: x.copy() for each in passes for tap in self.checked(each.taps)}
         spans, rope = self.placed(passes)
         for layer, w in enumerate(self.layers):
