@@ -122,6 +122,21 @@ class SampleConfig(Settings):
         return self.think_budget is not None or bool(self.answer_start)
 
 
+@dataclass(frozen=True)
+class GrammarConfig(Settings):
+    """What the answer must be, after any thinking block."""
+
+    json_schema: str | dict[str, Any] | None = option(  # in Python, the schema itself too
+        None, "a file with a JSON schema that the answer satisfies"
+    )
+    regex: str | None = option(None, "a regular expression that the whole answer matches", text=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.json_schema is None or self.regex is None, "give --json-schema or --regex, not both")
+        require(self.json_schema != "", "--json-schema must not be empty")
+
+
 MAX_DRAFTS = 64
 
 
@@ -139,6 +154,7 @@ class SpecConfig(Settings):
         "rejection (the default) judges drafts one by one, and block all together; match gives plain decoding's "
         "very text; topp keeps any likely draft, and is lossy; or your own .py file",
     )
+    prediction: str | None = option(None, "text that the answer may largely repeat, for ngram to draft", text=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -147,6 +163,10 @@ class SpecConfig(Settings):
         require(self.draft_length is None or str(self.draft_length) in allowed, message)
         require(self.draft != "", "--draft must not be empty")
         require(self.verify != "", "--verify must not be empty")
+        if self.prediction is not None:
+            require(isinstance(self.prediction, str), "--prediction must be text")
+            require(self.draft in (None, "ngram"), "--prediction is drafted by ngram; leave out --draft")
+            object.__setattr__(self, "draft", "ngram")
         object.__setattr__(self, "spec", bool(self.spec or self.draft or self.draft_length or self.verify))
 
 

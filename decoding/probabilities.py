@@ -26,20 +26,20 @@ def probabilities(logits: Logits, history: History) -> Distribution:
     return filtered(scores, history.cfg)
 
 
-def controlled(logits: np.ndarray, history: History) -> np.ndarray:
+def controlled(scores: np.ndarray, history: History) -> np.ndarray:
     """Penalties and masks. A mask is a score of -inf. A new one must also set `History.has_controls`."""
     cfg = history.cfg
-    scores = logits.astype(np.float64)
-    if history.generated < cfg.min_tokens:
-        scores[history.eos_ids] = -np.inf
     if cfg.repetition_penalty != 1:  # dividing a negative logit would reward the repeat
+        scores = scores.astype(np.float64)
         lowered = np.where(scores < 0, scores * cfg.repetition_penalty, scores / cfg.repetition_penalty)
         seen = history.in_prompt | (history.counts > 0)
         scores = np.where(seen, lowered, scores)
     if cfg.frequency_penalty or cfg.presence_penalty:
-        scores -= history.counts * cfg.frequency_penalty + (history.counts > 0) * cfg.presence_penalty
-    if history.thinking:
-        scores[history.thinking.forbidden()] = -np.inf
+        scores = scores - (history.counts * cfg.frequency_penalty + (history.counts > 0) * cfg.presence_penalty)
+    forbidden = history.forbidden()
+    scores = np.where(forbidden, -np.inf, scores)
+    if scores.max() == -np.inf:  # a drafter with a small vocabulary knows no legal token, so all are alike to it
+        scores[~forbidden] = 0
     return scores
 
 
@@ -62,7 +62,7 @@ def filtered(scores: np.ndarray, cfg: SampleConfig) -> Distribution:
 def top_k(scores: np.ndarray, k: int) -> np.ndarray:
     """The k best tokens, best first. A tie goes to the lower token, as it does in greedy decoding."""
     kth_best = np.partition(scores, -k)[-k]
-    tokens = (scores >= kth_best).nonzero()[0]
+    tokens = (scores >= kth_best if kth_best > -np.inf else scores > kth_best).nonzero()[0]  # a mask may leave fewer
     order = (-scores[tokens]).argsort(kind="stable")
     return tokens[order[:k]]
 

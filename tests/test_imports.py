@@ -16,7 +16,7 @@ LAYERS = [
     {"workshop.evaluation", "workshop.terminal"},
     {"workshop.runtime"},
     {"workshop.drafters", "workshop.engines"},
-    {"workshop.models", "workshop"},
+    {"workshop.grammars", "workshop.models", "workshop"},
     {"training", "decoding"},
     {"dataio"},
     {"model"},

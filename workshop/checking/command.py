@@ -8,7 +8,7 @@ from functools import partial
 
 from support.cli import Flags
 
-from config import CheckConfig, LoadConfig, SampleConfig, SpecConfig, UserError, require
+from config import CheckConfig, GrammarConfig, LoadConfig, SampleConfig, SpecConfig, UserError, require
 from decoding.costs import step_size
 from support.console import note
 from support.settings import is_out_of_memory
@@ -18,6 +18,8 @@ from workshop.checking.proofs import check_drafter, check_rule, some_rows
 from workshop.checking.verdict import FAIL, INCONCLUSIVE, MORE_TIME, PASS, Budget, Verdict, described
 from workshop.checking.whole import Whole
 from workshop.engines.launcher import Job
+from workshop.grammars.compiling import grammar_for
+from workshop.grammars.schemas import with_schema_read
 from workshop.models.loading import default_model
 from workshop.runtime.generator import BaseGenerator
 from workshop.runtime.user_code import require_rule
@@ -48,10 +50,11 @@ def verdicts(checks: dict[str, Callable[[], Verdict]], budget: Budget) -> Iterat
 
 
 def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: list[str] | None) -> None:
-    flags = Flags(doc, CheckConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
+    flags = Flags(doc, CheckConfig, LoadConfig, SampleConfig, GrammarConfig, SpecConfig, argv=argv)
     cfg = flags.build(CheckConfig)
     load = flags.build(LoadConfig)
     spec = flags.build(SpecConfig)
+    constraint = with_schema_read(flags.build(GrammarConfig))
     given = flags.given(SampleConfig)
     given["max_new_tokens"] = cfg.max_new_tokens
     sampling = SampleConfig(**given)
@@ -67,7 +70,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     sampling = generator.sampling(given)
     require(sampling.temperature or not cfg.picture, "this model is greedy by default; give --picture a --temperature")
     rows_before = some_rows(generator)
-    whole = Whole(generator, cfg, sampling, spec)
+    whole = Whole(generator, cfg, sampling, spec, grammar_for(constraint, generator.tokenizer))
     is_large = step_size(generator.target_model.cfg)[1] > LARGE
     budget = Budget(cfg.seconds or (SECONDS_IF_LARGE if is_large else SECONDS))
 

@@ -27,6 +27,8 @@ from workshop.checking.statistics import (
     visible_bias,
 )
 from workshop.checking.verdict import FAIL, INCONCLUSIVE, MORE_TIME, PASS, Budget, Verdict
+from workshop.grammars.compiling import Grammar
+from workshop.grammars.matching import Matcher
 from workshop.runtime.generator import BaseGenerator
 from workshop.runtime.prefix_cache import PrefixCache
 from workshop.terminal.near_tie import TIE, is_near_tie
@@ -76,7 +78,9 @@ class Samples:
         return Verdict(PASS, figure)
 
 
-def exact_for(generator: BaseGenerator, prompt: list[int], sampling: SampleConfig, floor: float) -> dict[Text, float]:
+def exact_for(
+    generator: BaseGenerator, prompt: list[int], sampling: SampleConfig, floor: float, grammar: Grammar | None = None
+) -> dict[Text, float]:
     """With no drafter, rule or random draw."""
     engine = generator.target_engine
     capacity = len(prompt) + sampling.max_new_tokens
@@ -85,17 +89,18 @@ def exact_for(generator: BaseGenerator, prompt: list[int], sampling: SampleConfi
         engine.step(prompt[:-1], cache, 0)
 
     def next_token(tokens: Text) -> np.ndarray:
-        history = History(prompt, capacity, sampling, generator.tokenizer)
+        matcher = Matcher(grammar, prompt, sampling) if grammar else None
+        history = History(prompt, capacity, sampling, generator.tokenizer, matcher)
         for token in tokens:
             history.append(token)
         cache.length = len(prompt) - 1
         return probabilities(engine.step(history.tokens[cache.length :], cache, 1).logits[0], history)
 
-    return exact_probabilities(next_token, sampling.max_new_tokens, end_tokens(generator, sampling), floor)
+    return exact_probabilities(next_token, sampling.max_new_tokens, end_tokens(generator, sampling, grammar), floor)
 
 
-def end_tokens(generator: BaseGenerator, sampling: SampleConfig) -> frozenset[int]:
-    return frozenset() if sampling.ignore_eos else generator.tokenizer.eos_ids
+def end_tokens(generator: BaseGenerator, sampling: SampleConfig, grammar: Grammar | None) -> frozenset[int]:
+    return frozenset() if sampling.ignore_eos and not grammar else generator.tokenizer.eos_ids
 
 
 def draw_samples(
@@ -105,19 +110,20 @@ def draw_samples(
     speculation: dict[str, Any],
     most: int,
     budget: Budget | None = None,
+    grammar: Grammar | None = None,
 ) -> Samples:
     """Up to `most` of them, or as many as the budget allows. With no `speculation` they are plain decoding's."""
     samples = Samples(speculative=bool(speculation))
     prefix = PrefixCache(generator.target_engine)  # so that the prompt is read once
     options = asdict(sampling) | speculation
     for sample in progress_bar(range(most), desc="sampling", leave=False):
-        completion = generator.stream(prompt, sample, prefix=prefix, **options)
+        completion = generator.stream(prompt, sample, prefix=prefix, grammar=grammar, **options)
         samples.seen[tuple(completion.finish()["ids"])] += 1
         samples.tally.add(completion.rounds)
         if budget and budget.left < budget.seconds / 10:  # the rest is for the exact probabilities
             break
-    samples.exact = exact_for(generator, prompt, sampling, floor=FREQUENT / samples.seen.total())
-    ends = end_tokens(generator, sampling)
+    samples.exact = exact_for(generator, prompt, sampling, FREQUENT / samples.seen.total(), grammar)
+    ends = end_tokens(generator, sampling, grammar)
     samples.finished = [tokens for tokens in samples.exact if is_finished(tokens, sampling.max_new_tokens, ends)]
     return samples
 
@@ -160,10 +166,15 @@ def untied(generator: BaseGenerator, prompt: list[int]) -> BaseGenerator:
 
 
 def check_greedy(
-    generator: BaseGenerator, prompt: list[int], sampling: SampleConfig, speculation: dict[str, Any]
+    generator: BaseGenerator,
+    prompt: list[int],
+    sampling: SampleConfig,
+    speculation: dict[str, Any],
+    grammar: Grammar | None = None,
 ) -> Verdict:
     """At temperature 0 there is only one right text, so one long text tests more than many short ones."""
-    plain = partial(generator.stream, prompt, 1, **asdict(replace(sampling, max_new_tokens=64, ignore_eos=True)))
+    long = replace(sampling, max_new_tokens=64, ignore_eos=True)
+    plain = partial(generator.stream, prompt, 1, grammar=grammar, **asdict(long))
     completion = plain(**speculation)
     found = completion.finish()["ids"]
     expected = plain().finish()["ids"]

@@ -9,13 +9,22 @@ from dataio.prompts import tokenise_prompt
 from support.console import note
 from workshop.checking.sampling import Samples, check_greedy, draw_samples, telling_prompt, untied
 from workshop.checking.verdict import Budget, Verdict
+from workshop.grammars.compiling import Grammar
 from workshop.runtime.generator import BaseGenerator
 
 
 class Whole:
     """The checks that sample from the real model. It keeps their samples, for the picture."""
 
-    def __init__(self, generator: BaseGenerator, cfg: CheckConfig, sampling: SampleConfig, spec: SpecConfig) -> None:
+    def __init__(
+        self,
+        generator: BaseGenerator,
+        cfg: CheckConfig,
+        sampling: SampleConfig,
+        spec: SpecConfig,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self.grammar = grammar
         self.generator = generator
         self.cfg = cfg
         self.sampling = sampling
@@ -31,10 +40,10 @@ class Whole:
         require(fits, f"--prompt has {len(self.prompt):,} tokens, and there is room for {room:,}; shorten it")
 
     def check_speculation(self, budget: Budget) -> Verdict:
-        if self.cfg.prompt is None:
+        if self.cfg.prompt is None and not self.grammar:  # which would start again after a longer prompt
             self.prompt = telling_prompt(self.generator, self.prompt, self.sampling, self.speculation)
         if not self.sampling.temperature:
-            return check_greedy(self.generator, self.prompt, self.sampling, self.speculation)
+            return check_greedy(self.generator, self.prompt, self.sampling, self.speculation, self.grammar)
         share = Budget(budget.left / (2 if self.cfg.picture else 1))
         return self.sampled(self.speculation["verify"] or "rejection", self.speculation, share)
 
@@ -45,6 +54,8 @@ class Whole:
         generator = untied(self.generator, self.prompt)
         if generator is not self.generator:
             note("two experts nearly tie on this prompt, so the routers' biases are nudged apart for the samples")
-        samples = draw_samples(generator, self.prompt, self.sampling, speculation, self.cfg.samples, budget)
+        samples = draw_samples(
+            generator, self.prompt, self.sampling, speculation, self.cfg.samples, budget, self.grammar
+        )
         self.panels = {name: samples} | self.panels
         return samples.verdict()

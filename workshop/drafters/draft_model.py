@@ -42,9 +42,9 @@ class ModelDrafter(GuessingDrafter):
         self.cache = cast(GrowingCache, carry(earlier.cache, self.cache, 0))
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        if self.pace:
-            yield from super().propose(history, rng)
-            return
+        return super().propose(history, rng) if self.pace else self.draws(history, rng)
+
+    def draws(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
         while len(history) <= self.context:
             q, _ = self.predict(history)
             yield rng.choose(q, len(history)), q

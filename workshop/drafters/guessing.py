@@ -66,6 +66,13 @@ class GuessPace(AutoPace):
         self.all_kept *= self.chance(guess)
         self.expected += self.all_kept
 
+    def offer(self, guess: Guess) -> bool:
+        """Send it if it pays."""
+        pays = self.pays(self.chance(guess))
+        if pays:
+            self.send(guess)
+        return pays
+
     def next_length(self) -> int:
         return self.longest if self.balance >= 0 else 0
 
@@ -106,24 +113,30 @@ class GuessingDrafter(Drafter):
         pass
 
     def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        self.lookup.file(history.tokens)
+        self.lookup.file(history.tokens)  # at once, since a grammar's drafts may come before the first guess
+        return self.guesses(history)
+
+    def guesses(self, history: History) -> Iterator[tuple[int, Distribution]]:
         while guess := self.paying_guess(history, self.pace) if self.pace else self.guess(history):
             yield guess.token, one_hot(guess.token, history.vocab_size)
 
     def paying_guess(self, history: History, pace: GuessPace) -> Guess | None:
         guess = self.best_guess(history, pace)
-        if guess is None or not pace.pays(pace.chance(guess)):
-            return None
-        pace.send(guess)
-        return guess
+        return guess if guess and pace.offer(guess) else None
+
+    def copy(self, history: History) -> Guess | None:
+        """The lookup's guess among the tokens that a grammar allows."""
+        return self.lookup.guess(history.tokens, history.forbidden() if history.grammar else None)
 
     def best_guess(self, history: History, pace: GuessPace) -> Guess | None:
         pace.spent += PER_LOOKUP
-        copy = self.lookup.guess(history.tokens)
+        copy = self.copy(history)
         if (copy and pace.chance(copy) >= self.SURE) or not pace.pays(pace.PRIOR, self.cost):
             return copy
         pace.spent += self.cost
         own = self.guess(history)
+        if own and history.grammar and history.forbidden()[own.token]:
+            return copy
         if copy and own and copy.token == own.token:
             return Guess(own.token, 1 - (1 - own.chance) * (1 - copy.chance), "both")
         return max(filter(None, (own, copy)), key=pace.chance, default=None)

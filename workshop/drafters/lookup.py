@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Guess(NamedTuple):
     token: int
@@ -25,19 +27,24 @@ class Lookup:
     def __init__(self) -> None:
         self.places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # an ending -> where its followers are
         self.filed = 0
+        self.predicted: list[int] = []  # a text that the answer is expected to repeat, read as if it came first
 
     def file(self, tokens: list[int]) -> None:
         """Catch up with the text, which must hold no drafts."""
+        tokens = self.predicted + tokens if self.predicted else tokens
         for size in self.SIZES:
             for place in range(max(size, self.filed), len(tokens)):
                 self.places[tuple(tokens[place - size : place])].append(place)
         self.filed = len(tokens)
 
-    def guess(self, tokens: list[int]) -> Guess | None:
+    def guess(self, tokens: list[int], forbidden: np.ndarray | None = None) -> Guess | None:
         """`tokens` are those that were filed, and any drafts after them."""
+        tokens = self.predicted + tokens if self.predicted else tokens
         places: set[int] = set()
         for size in self.SIZES:
             places.update(self.places.get(tuple(tokens[-size:]), ())[-self.PLACES :])
+        if forbidden is not None:
+            places = {place for place in places if not forbidden[tokens[place]]}
         if not places:
             return None
         votes: defaultdict[int, float] = defaultdict(float)

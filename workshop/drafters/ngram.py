@@ -15,7 +15,7 @@ class NgramDrafter(GuessingDrafter):
         pass
 
     def guess(self, history: History) -> Guess | None:
-        return self.lookup.guess(history.tokens)
+        return self.copy(history)
 
     def best_guess(self, history: History, pace: GuessPace) -> Guess | None:
         pace.spent += self.cost

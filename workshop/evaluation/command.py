@@ -7,7 +7,7 @@ from typing import Any
 
 from support.cli import Flags
 
-from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig
+from config import EvalConfig, LoadConfig, SampleConfig, SpecConfig, require
 from dataio import checkpoint, synthetic
 from dataio.hub_files import is_hugging_face
 from support.console import note
@@ -100,6 +100,7 @@ def identity_of(
 def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: list[str] | None) -> None:
     flags = Flags(doc, EvalConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
     cfg = flags.build(EvalConfig)
+    require("prediction" not in flags.values, "--prediction is for one answer, and not a benchmark; leave it out")
     for rule in cfg.rules:
         require_rule(rule, generator_class.lesson().rules)
     common = {name: value for name, value in flags.given(SampleConfig).items() if name != "temperature"}

@@ -7,22 +7,32 @@ from typing import Any
 from config import SampleConfig
 from dataio.bpe import Tokenizer
 from decoding.thinking import closing_tag
+from workshop.grammars.compiling import Grammar
 from workshop.runtime.record import Record
 from workshop.runtime.scores import Scores
 from workshop.runtime.speller import Speller
 from workshop.runtime.thoughts import ThoughtSplitter, idle_controls
+
+CUT_BY = {"length": "--max-new-tokens", "context": "the end of the context", "stop": "a stop string"}
 
 
 class Completion:
     """Iterate over it for the text as it comes. After that, `meta` has the result and its statistics."""
 
     def __init__(
-        self, prompt_ids: list[int], limit: int, cfg: SampleConfig, tokenizer: Tokenizer, **labels: str | int
+        self,
+        prompt_ids: list[int],
+        limit: int,
+        cfg: SampleConfig,
+        tokenizer: Tokenizer,
+        grammar: Grammar | None = None,
+        **labels: str | int,
     ) -> None:
         self.prompt_ids = prompt_ids
         self.limit = limit
         self.cfg = cfg
         self.tokenizer = tokenizer
+        self.grammar = grammar
         self.labels = labels
         self.tokens: Iterator[int] = iter(())  # the loop that feeds it
         self.ids: list[int] = []
@@ -43,6 +53,7 @@ class Completion:
         self.thoughts: list[str] = []  # that reasoning, in chunks
         watched = (*cfg.stop, cfg.think_start, closing_tag(cfg.think_start, cfg.think_end))
         shown = {token for token, added in tokenizer.added.items() if any(added.content in text for text in watched)}
+        shown |= grammar.shown if grammar else set()
         self.speller = Speller(tokenizer, not any(map(tokenizer.visible, prompt_ids)), shown)
 
     def __iter__(self) -> Iterator[str]:
@@ -90,7 +101,7 @@ class Completion:
         if self.scores and self.scored:
             self.scores.add(token, self.scored.row(len(self.prompt_ids) + len(self.ids)))
         self.ids.append(token)
-        if token in self.tokenizer.eos_ids and not self.cfg.ignore_eos:
+        if token in self.tokenizer.eos_ids and (self.grammar or not self.cfg.ignore_eos):  # nothing follows a grammar
             self.finish_reason = "eos"
             return ""
         return self.release(self.speller.add(token), is_last=False)
@@ -143,6 +154,8 @@ class Completion:
         drafted = sum(count for _, count, _ in self.rounds)
         accepted = sum(count for _, _, count in self.rounds)
         warning = self.cfg.watches_thinking and idle_controls(self.prompt_ids, self.ids, self.cfg, self.tokenizer)
+        if self.grammar and self.finish_reason in CUT_BY:
+            warning = f"the answer may not fit its schema or pattern, as {CUT_BY[self.finish_reason]} ended it"
         return {
             "text": "".join(self.chunks),
             "ids": self.ids,

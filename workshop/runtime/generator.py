@@ -8,23 +8,27 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
+from config import GrammarConfig, LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from dataio.bpe import Tokenizer
 from dataio.checkpoint import Checkpoint
-from dataio.prompts import ChatPrompt, tokenise_prompt
+from dataio.prompts import ChatPrompt, bounded, tokenise_prompt
 from decoding.costs import Shape
 from decoding.engine import Engine
 from decoding.history import History
 from decoding.interfaces import Drafter, Rule
+from decoding.pace import AutoPace
 from decoding.randomness import Randomness, SharedNoise
 from support.console import note
 from support.devices import pick_device
 from workshop.drafters.across_tokenizers import TextDrafter
 from workshop.drafters.blocks import BlockDrafter
 from workshop.drafters.draft_model import ModelDrafter
+from workshop.drafters.forced import ForcedFirst, ForcedPace
 from workshop.drafters.ngram import NgramDrafter
 from workshop.drafters.user_drafter import Target, UserDrafter
 from workshop.engines.launcher import Job, Launcher, decoding_device
+from workshop.grammars.compiling import Grammar, grammar_for
+from workshop.grammars.matching import Matcher
 from workshop.models.blocks import BlockNetwork
 from workshop.models.growing_cache import rows_for
 from workshop.models.llama import LanguageModel
@@ -181,12 +185,18 @@ class BaseGenerator(ABC):
         top_logprobs: int = 0,
         echo: bool = False,
         continue_final_message: bool = False,
+        json_schema: Any = None,
+        regex: str | None = None,
+        grammar: Grammar | None = None,
         **options: Any,
     ) -> Request:
         """`options` are the fields of `SampleConfig` and `SpecConfig`. docs/chat.md explains the scoring arguments.
 
-        `rng` takes the place of the randomness that `seed` and `sample` would give.
+        `rng` takes the place of the randomness that `seed` and `sample` would give. `grammar` is a compiled one, in
+        the place of `json_schema` or `regex`.
         """
+        require(not grammar or (json_schema is None and regex is None), "give one of grammar, json_schema and regex")
+        grammar = grammar or grammar_for(GrammarConfig(json_schema, regex), self.tokenizer)
         spec_options = {field.name: options.pop(field.name) for field in fields(SpecConfig) if field.name in options}
         spec = SpecConfig(**spec_options)
         speculative = spec.spec or trace
@@ -197,9 +207,12 @@ class BaseGenerator(ABC):
         cfg = self.sampling(options, is_chat=isinstance(ids, ChatPrompt))
         ids, dropped = fitted(prompt, ids, self.tokenizer, self.context, cfg.max_new_tokens)
         capacity = min(self.context, len(ids) + cfg.max_new_tokens)
-        history = History(ids, capacity, cfg, self.tokenizer)
+        matcher = Matcher(grammar, ids, cfg) if grammar else None
+        history = History(ids, capacity, cfg, self.tokenizer, matcher)
         mode = "speculative" if speculative else "plain"
-        completion = Completion(ids, history.room, cfg, self.tokenizer, mode=mode, engine=self.target_engine.name)
+        completion = Completion(
+            ids, history.room, cfg, self.tokenizer, grammar, mode=mode, engine=self.target_engine.name
+        )
         if dropped:
             completion.labels["dropped_tokens"] = dropped
         n_top = top_logprobs or (0 if isinstance(logprobs, bool | None) else logprobs)
@@ -213,6 +226,10 @@ class BaseGenerator(ABC):
         short_steps = speculative or bool(prefix)  # a short turn is a step of a few tokens too
         self.target_engine.prepare(rows_for(len(ids), capacity), short_steps)
         cache = self.resumed(prefix, completion, history, drafting, spec) if prefix else None
+        if drafting and spec.prediction:
+            self.predict(drafting.drafter, spec.prediction, ids)
+        if drafting and matcher:
+            drafting = self.forced_first(drafting, matcher)
         engine = cast(Engine, cache or Growing(self.target_engine, len(ids)))
         recorder = Recorder(engine, completion.read, whole_rows=bool(completion.scores))
 
@@ -230,6 +247,15 @@ class BaseGenerator(ABC):
         drafter = self.drafter(spec.draft, capacity)
         rule = guarded(self.rule(spec.verify), self.tokenizer.vocab_size)
         return Drafting(drafter, rule, choose_pace(spec.draft_length, self.target_engine, drafter, greedy))
+
+    def predict(self, drafter: Drafter, prediction: str, prompt: list[int]) -> None:
+        """The prediction follows the prompt's last tokens, so that the lookup finds even its first token."""
+        assert isinstance(drafter, NgramDrafter)
+        drafter.lookup.predicted = prompt[-4:] + self.tokenizer.encode(bounded(prediction))
+
+    def forced_first(self, drafting: Drafting, matcher: Matcher) -> Drafting:
+        pace = ForcedPace(self.target_engine, drafting.pace) if isinstance(drafting.pace, AutoPace) else None
+        return Drafting(ForcedFirst(drafting.drafter, matcher, pace), drafting.rule, pace or drafting.pace)
 
     def resumed(
         self,

@@ -6,11 +6,12 @@ from typing import Any
 
 from support.cli import Flags
 
-from config import LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
+from config import GrammarConfig, LoadConfig, PromptConfig, SampleConfig, SpecConfig, require
 from dataio.hub_files import is_hugging_face
 from dataio.prompts import opening, parse_template_options, tokenise_prompt
 from support.console import note
 from workshop.engines.launcher import Job
+from workshop.grammars.schemas import with_schema_read
 from workshop.models.llama import Llama
 from workshop.models.loading import default_model
 from workshop.runtime.batch import Order
@@ -54,11 +55,12 @@ def again(generator: BaseGenerator, first: Completion, sample: int, **options: A
 
 
 def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: list[str] | None) -> None:
-    flags = Flags(doc, PromptConfig, LoadConfig, SampleConfig, SpecConfig, argv=argv)
+    flags = Flags(doc, PromptConfig, LoadConfig, SampleConfig, GrammarConfig, SpecConfig, argv=argv)
     ask = flags.build(PromptConfig)
     load = flags.build(LoadConfig)
     given = flags.given(SampleConfig)
     sampling = sampling_for(given, {}, ask.chat)  # to refuse a bad flag before the model is loaded
+    grammar = with_schema_read(flags.build(GrammarConfig))
     spec = flags.build(SpecConfig)
     if ask.compare:
         require(spec.verify in (None, "match"), "--compare verifies by the match rule; leave out --verify")
@@ -72,7 +74,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     name = load.ckpt or default_model()
     job = command_job(ask, len(prompts), given, spec)
     generator = generator_class.load(job=job, **asdict(replace(load, ckpt=name)))
-    options: dict[str, Any] = given | {"trace": ask.trace, "logprobs": ask.logprobs}
+    options: dict[str, Any] = given | asdict(grammar) | {"trace": ask.trace, "logprobs": ask.logprobs}
 
     if opens_chat(ask):
         from workshop.terminal.chat_prompt import converse  # whose library is slow to import

@@ -9,6 +9,7 @@ from decoding.engine import TorchEngine
 from decoding.history import History
 from decoding.probabilities import probabilities
 from decoding.randomness import SharedNoise
+from workshop.grammars.matching import Matcher
 from workshop.runtime.completion import Completion
 from workshop.runtime.generator import BaseGenerator
 
@@ -33,7 +34,8 @@ def is_near_tie(generator: BaseGenerator, plain: Decode, speculative: Decode, sa
     first = runs[0][0]
     if first.ids[index] == runs[1][0].ids[index]:  # the difference does not even repeat
         return False
-    history = History(first.prompt_ids, len(first.prompt_ids) + index + 1, first.cfg, generator.tokenizer)
+    matcher = Matcher(first.grammar, first.prompt_ids, first.cfg) if first.grammar else None
+    history = History(first.prompt_ids, len(first.prompt_ids) + index + 1, first.cfg, generator.tokenizer, matcher)
     for token in first.ids[:index]:
         history.append(token)
     rng = SharedNoise(first.cfg.seed, sample)

@@ -1,0 +1,94 @@
+"""A grammar as a mask that depends only on the history, like the thinking controls."""
+
+from os.path import commonprefix
+from typing import NamedTuple
+
+import numpy as np
+
+from config import MAX_DRAFTS, SampleConfig, UserError
+from workshop.grammars.compiling import Grammar, cause_in
+from workshop.grammars.lead_in import CLOSED, THINKING, LeadIn, lead_in_after, tokens_that_stray
+
+
+class State(NamedTuple):
+    """Text such as "<" may yet become either a lead-in or the answer, so both are followed."""
+
+    lead_in: LeadIn | None
+    start: int | None  # how many generated tokens come before the answer; None if there can be no answer here
+
+
+class Matcher:
+    """llguidance's parser is moved only when a mask is wanted, and then to wherever the history stands.
+
+    So it cannot fall behind or run ahead, however drafts come and go.
+    """
+
+    def __init__(self, grammar: Grammar, prompt: list[int], cfg: SampleConfig) -> None:
+        self.grammar = grammar
+        self.tokenizer = grammar.tokenizer
+        self.parser = grammar.at_start.deep_copy()
+        self.parsed: list[int] = []
+        self.tokens: list[int] = []  # those generated
+        lead_in = lead_in_after(prompt, cfg, self.tokenizer)
+        self.states = [State(lead_in, None if lead_in and lead_in.phase == THINKING else 0)]
+        self.masks: dict[tuple[int, ...], np.ndarray] = {}  # the latest, as drafting and verifying want the same ones
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        lead_in, start = self.states[-1]
+        lead_in = lead_in and lead_in.after(self.tokenizer.spelling(token))
+        if token in self.tokenizer.eos_ids or (lead_in and lead_in.phase == THINKING):
+            start = None
+        elif lead_in and lead_in.phase == CLOSED:
+            start = len(self.tokens)
+        self.states.append(State(lead_in, start))
+
+    def pop(self) -> None:
+        self.tokens.pop()
+        self.states.pop()
+
+    def parse(self) -> bool:
+        """Bring the parser to the end of the answer so far. False if there is none, or it holds an illegal token."""
+        start = self.states[-1].start
+        if start is None:
+            return False
+        answer = self.tokens[start:]
+        if answer[: len(self.parsed)] != self.parsed:
+            kept = len(commonprefix([answer, self.parsed]))
+            self.parser.rollback(len(self.parsed) - kept)
+            del self.parsed[kept:]
+        unread = answer[len(self.parsed) :]
+        self.parsed += unread[: self.parser.try_consume_tokens(unread)]
+        return len(self.parsed) == len(answer)
+
+    def forbidden(self) -> np.ndarray:
+        key = tuple(self.tokens)
+        if key not in self.masks:
+            if len(self.masks) > MAX_DRAFTS:
+                del self.masks[next(iter(self.masks))]
+            self.masks[key] = self.new_mask()
+        return self.masks[key]
+
+    def new_mask(self) -> np.ndarray:
+        lead_in = self.states[-1].lead_in
+        masks = [tokens_that_stray(self.tokenizer, lead_in)] if lead_in else []
+        if self.parse():
+            illegal = ~np.frombuffer(self.parser.compute_bitmask(), np.uint8)
+            masks.append(np.unpackbits(illegal, count=self.tokenizer.vocab_size, bitorder="little").view(bool))
+        if self.parser.is_error():
+            raise UserError(f"the grammar could not be followed further: {cause_in(self.parser.get_error())}")
+        if not masks:  # after an end token or an illegal draft, where nothing is ever kept
+            return np.zeros(self.tokenizer.vocab_size, bool)
+        return masks[0] & masks[-1]
+
+    def forced(self) -> list[int]:
+        """The text that must come next, split into tokens as the model is likeliest to split it."""
+        if not self.parse():
+            return []
+        forced = self.parser.compute_ff_bytes()
+        text = forced.decode(errors="ignore")  # it may start or end inside a character
+        for split in (self.tokenizer.encode, self.grammar.trie.greedy_tokenize):  # SentencePiece's own adds a space
+            tokens = split(text) if text else []
+            if tokens and forced.startswith(self.tokenizer.spelling(tokens[0])) and not self.forbidden()[tokens[0]]:
+                return tokens
+        return []
