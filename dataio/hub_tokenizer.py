@@ -2,13 +2,14 @@
 
 Tokens come from tokenizer.json. For Llama 2 and TinyLlama, transformers 5 departs from that file by a space after a
 special token, and we do not. A special token that a plain prompt spells counts as that token, as in transformers. In a
-chat message it stays text. A model may have more rows than tokens; those only pad it, and are never sampled.
+chat message it stays text. In a tool's result or description, so does an added tag that is not special, as
+`<tool_call>` seldom is. A model may have more rows than tokens; those only pad it, and are never sampled.
 """
 
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -17,6 +18,7 @@ import tokenizers
 
 from config import require
 from dataio.bpe import Tokenizer, parse_tokenizer
+from dataio.chat_template import Messages
 from dataio.hub_files import Repository, reading_json
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -39,6 +41,30 @@ def add_listed_tokens(inner: tokenizers.Tokenizer, options: dict[str, Any], name
 
 def content_of(token: str | dict[str, str]) -> str:
     return token["content"] if isinstance(token, dict) else token
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest first."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
+
+
+class Marked(str):
+    """SmolLM3's template prints a tool as Python does, which would spell each mark out."""
+
+    def __repr__(self) -> str:
+        return re.sub(r"(\\\\)|\\ud801", lambda found: found[1] or MARK, super().__repr__())
+
+
+def in_hex(value: Any, spellings: re.Pattern[str]) -> Any:
+    """Each of the spellings, in any string here, is put in hex between two marks."""
+    if isinstance(value, str):
+        text = spellings.sub(lambda found: MARK + found[0].encode().hex() + MARK, value)
+        return Marked(text) if MARK in text else text
+    if isinstance(value, Mapping):
+        return {in_hex(key, spellings): in_hex(each, spellings) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [in_hex(each, spellings) for each in value]
+    return value
 
 
 class HubTokenizer(Tokenizer):
@@ -72,19 +98,22 @@ class HubTokenizer(Tokenizer):
 
     @cached_property
     def special(self) -> re.Pattern[str]:
-        """Matches the spelling of any special token, the longest first."""
-        spellings = sorted((token.content for token in self.added.values() if token.special), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        return any_of(token.content for token in self.added.values() if token.special)
+
+    @cached_property
+    def tags(self) -> re.Pattern[str]:
+        return any_of(token.content for token in self.added.values() if token.content.startswith("<"))
 
     def escaped(self, value: Any) -> Any:
-        """Only the template may write a special token. So each spelling of one, in any string here, is put in hex."""
-        if isinstance(value, str):
-            return self.special.sub(lambda found: MARK + found[0].encode().hex() + MARK, value)
-        if isinstance(value, Mapping):
-            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.escaped(each) for each in value]
-        return value
+        """Only the template may write a special token."""
+        return in_hex(value, self.special)
+
+    def encode_chat(self, messages: Messages, **template_options: object) -> list[int]:
+        """What tools say may come from anywhere, so it gets to write no tag at all."""
+        messages = [in_hex(message, self.tags) if message.get("role") == "tool" else message for message in messages]
+        if "tools" in template_options:
+            template_options["tools"] = in_hex(template_options["tools"], self.tags)
+        return super().encode_chat(messages, **template_options)
 
     @cached_property
     def literal(self) -> tokenizers.Tokenizer:
@@ -114,9 +143,14 @@ class HubTokenizer(Tokenizer):
             if number % 2:  # one of the template's own
                 ids.append(by_spelling[part])
                 continue
-            typed = re.sub(f"{MARK}((?:[0-9a-f]{{2}})+){MARK}", lambda found: bytes.fromhex(found[1]).decode(), part)
-            ids += self.literal.encode(typed.replace(MARK, ""), add_special_tokens=False).ids
+            for piece in re.sub(f"{MARK}((?:[0-9a-f]{{2}})+){MARK}", self.typed, part).split(MARK):
+                ids += self.literal.encode(piece, add_special_tokens=False).ids
         return ids
+
+    def typed(self, found: re.Match[str]) -> str:
+        """What was put in hex. `literal` knows the tags that are not special, so a mark cuts such a one in two."""
+        text = bytes.fromhex(found[1]).decode()
+        return text if self.special.fullmatch(text) else text[0] + MARK + text[1:]
 
 
 def hub_tokenizer(repository: Repository) -> HubTokenizer:

@@ -14,6 +14,7 @@ from workshop.models import hub
 
 from helpers.common import byte_tokenizer, complete, generator_for, reciting
 from helpers.hub_folders import edit, saved
+from helpers.tools import TEMPLATE, function, tool_tokenizer
 
 transformers = pytest.importorskip("transformers")
 
@@ -135,3 +136,15 @@ def test_a_byte_level_vocabulary_may_hold_a_literal_character():
     description["model"]["vocab"]["●é"] = 257
     tokenizer = HubTokenizer(json.dumps(description), {}, [], "test")
     assert tokenizer.spellings[257].decode() == tokenizer.decode([257]) == "●é"
+
+
+@pytest.mark.parametrize("printed", ["string", "tojson"])
+def test_tools_calls_and_results_are_laid_out_as_in_transformers(printed):
+    ours = tool_tokenizer(TEMPLATE.replace("| string", f"| {printed}"))
+    inner = tokenizers.Tokenizer.from_str(ours.to_json())
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=ours.chat_template)
+    tools = [function("weather", city={"description": "北京's <b> & \\"})]
+    calls = [{"function": {"name": "weather", "arguments": {"city": "北京"}}}] * 2
+    messages = [{"role": "assistant", "content": "", "tool_calls": calls}, {"role": "tool", "content": "雨"}]
+    expected = theirs.apply_chat_template(messages, tools=tools, add_generation_prompt=True)["input_ids"]
+    assert tokenise_prompt(messages, ours, {"tools": tools}) == expected
