@@ -1,11 +1,13 @@
 """From what the choices write to OpenAI's chunks. An answer that is not streamed is one chunk for each choice."""
 
+import secrets
 from bisect import bisect_left
 from typing import Any
 
 from dataio.bpe import Tokenizer
 from workshop.runtime.completion import Completion
 from workshop.serving.echo import Echo
+from workshop.serving.tool_format import Call, CallSplitter
 from workshop.serving.worker import Progress
 
 Json = dict[str, Any]
@@ -59,8 +61,11 @@ class Answer:
         fields = self.fields(text, progress)
         self.n_chunks = progress.n_chunks
         self.begun = True
-        finish_reason = FINISH_REASONS[self.completion.finish_reason] if progress.finished else None
+        finish_reason = self.finish_reason() if progress.finished else None
         return {"index": progress.choice.index, **fields, "finish_reason": finish_reason}
+
+    def finish_reason(self) -> str:
+        return FINISH_REASONS[self.completion.finish_reason]
 
     def fields(self, text: str, progress: Progress) -> Json:
         raise NotImplementedError
@@ -111,18 +116,38 @@ class TextAnswer(Answer):
 
 
 class ChatAnswer(Answer):
-    def __init__(self, completion: Completion) -> None:
+    def __init__(self, completion: Completion, has_tools: bool) -> None:
         super().__init__(completion)
         self.n_thoughts = 0
+        self.splitter = CallSplitter() if has_tools else None
+        self.n_calls = 0
+        self.has_content = False
+
+    def finish_reason(self) -> str:
+        reason = super().finish_reason()
+        return "tool_calls" if self.n_calls and reason == "stop" else reason
 
     def fields(self, text: str, progress: Progress) -> Json:
-        message: Json = {"content": text} if text or not self.begun else {}
+        message: Json = {}
+        if self.splitter:
+            text, calls = self.splitter.split(text, progress.finished and self.completion.finish_reason == "eos")
+            if calls:
+                message["tool_calls"] = [self.next_call(call, progress.choice.streams) for call in calls]
+        is_empty = progress.finished and not self.has_content and not self.n_calls  # calls alone have null for content
+        if text or is_empty:
+            message["content"] = text
+            self.has_content = True
         if reasoning := "".join(self.completion.thoughts[self.n_thoughts : progress.n_thoughts]):
             message["reasoning_content"] = reasoning
         self.n_thoughts = progress.n_thoughts
         if not progress.choice.streams:
-            return {"message": {"role": "assistant", **message, "refusal": None}, "logprobs": self.logprobs(progress)}
-        return {"delta": message, "logprobs": self.logprobs(progress)}
+            message = {"role": "assistant", "content": None, **message, "refusal": None}
+        return {"delta" if progress.choice.streams else "message": message, "logprobs": self.logprobs(progress)}
+
+    def next_call(self, call: Call, streams: bool) -> Json:
+        index = {"index": self.n_calls} if streams else {}
+        self.n_calls += 1
+        return index | {"id": "call_" + secrets.token_hex(12), "type": "function", "function": call._asdict()}
 
     def logprobs(self, progress: Progress) -> Json | None:
         if not (scores := self.completion.scores):

@@ -20,6 +20,7 @@ from config import ServeConfig, SpecConfig, UserError, require
 from dataio.prompts import parse_template_options
 from workshop.runtime.generator import BaseGenerator
 from workshop.serving.answers import Answer, ChatAnswer, Json, TextAnswer, role_chunk, usage
+from workshop.serving.constraints import answer_grammar
 from workshop.serving.memory import DRAFT_ROWS_PER_TOKEN, bytes_per_row, default_memory
 from workshop.serving.orders import OrderDesk, Orders
 from workshop.serving.protocol import Body, ChatBody, CompletionBody, Message, Refusal, parse
@@ -29,6 +30,10 @@ MOST_BODY = 2_000_000  # bytes
 LARGE_BODY = 50_000
 MOST_CONNECTIONS = 1024
 LOCAL_NAMES = ("localhost", "127.0.0.1", "[::1]")
+NO_RESPONSES = (
+    "this server has no Responses API; make the client use /v1/chat/completions: client.chat.completions with OpenAI's "
+    "own, use_responses_api=False in LangChain, OpenAIChatModel in pydantic-ai, or openai.chat() in Vercel's AI SDK"
+)
 
 
 class Service:
@@ -42,6 +47,7 @@ class Service:
         # Tokenising takes far more memory than its text, so large bodies take turns. Small ones need not wait for them.
         self.small_bodies = ThreadPoolExecutor(1)
         self.large_bodies = ThreadPoolExecutor(1)
+        self.compilers = ThreadPoolExecutor(4)  # of grammars, so that a slow one holds no other request up
         self.watchers: set[asyncio.Task[None]] = set()
         self.connections: Sized = ()
 
@@ -115,13 +121,17 @@ class Service:
         lane = self.large_bodies if len(data) > LARGE_BODY else self.small_bodies
         orders = await loop.run_in_executor(lane, lambda: orders_of(parse(kind, data)))
         body = orders.body
+        options = self.speculation | orders.options
+        if body.is_constrained():
+            options["grammar"] = await loop.run_in_executor(
+                self.compilers, answer_grammar, body, self.generator.tokenizer
+            )
 
         events: asyncio.Queue[Progress | Refusal] = asyncio.Queue()
 
         def report(event: Progress | Refusal) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        options = orders.options | self.speculation
         choices: list[Choice] = []
         for prompt in orders.prompts:
             for sample in range(body.n or 1):
@@ -162,8 +172,8 @@ class Exchange:
 
     def new_answer(self, choice: Choice) -> Answer:
         assert choice.completion
-        if self.is_chat:
-            return ChatAnswer(choice.completion)
+        if isinstance(self.body, ChatBody):
+            return ChatAnswer(choice.completion, bool(self.body.tools))
         echo = self.orders.echoes[choice.index // (self.body.n or 1)] if self.orders.echoes else None
         return TextAnswer(choice.completion, echo)
 
@@ -203,7 +213,9 @@ class Exchange:
 
 
 async def refused(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
+    if isinstance(error, HTTPException) and request.url.path.startswith("/v1/responses"):
+        error = Refusal(404, NO_RESPONSES)
+    elif isinstance(error, HTTPException):
         routes = "/health, /v1/models, /v1/chat/completions and /v1/completions"
         error = Refusal(error.status_code, f"{error.detail}; the routes are {routes}")
     refusal = error if isinstance(error, Refusal) else Refusal(500, "the server failed; its log has the cause")

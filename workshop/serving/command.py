@@ -42,6 +42,7 @@ def run_command(generator_class: type[BaseGenerator], doc: str | None, argv: lis
     cfg = replace(cfg, api_key=cfg.api_key or os.environ.get(KEY_VARIABLE))
     load = flags.build(LoadConfig)
     spec = flags.build(SpecConfig)
+    require(spec.prediction is None, "--prediction is for one answer; send it as a request's prediction field")
     sampling_for(flags.given(SampleConfig), {}, is_chat=True)  # to refuse a bad flag before the model is loaded
     require_rule(spec.verify, generator_class.lesson().rules)
     for package in ("fastapi", "uvicorn"):

@@ -1,17 +1,19 @@
 """From a request's body to the prompts and options of its choices, within the server's limits."""
 
 import secrets
+from collections import Counter
 from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from config import CHAT_TOKENS, SampleConfig, UserError
-from dataio.chat_template import options_read, render
-from dataio.messages import plain
+from config import CHAT_TOKENS, SampleConfig, UserError, require
+from dataio.chat_template import Messages, options_read, render
 from dataio.prompts import RESERVED, pieces, tokenise_prompt
 from workshop.runtime.generator import BaseGenerator
+from workshop.serving.constraints import chosen_tools
 from workshop.serving.echo import Echo, echo_of
-from workshop.serving.protocol import Body, ChatBody, CompletionBody, Refusal
+from workshop.serving.protocol import Body, ChatBody, CompletionBody, Refusal, blaming
+from workshop.serving.tool_format import fit_to_template
 
 MOST_CHOICES = 64  # prompts times n
 COMPLETION_TOKENS = 16  # OpenAI's limit for a completion that gives none
@@ -34,6 +36,40 @@ def for_template(options: dict[str, Any], read: set[str]) -> dict[str, Any]:
         message = 'this model has no levels of reasoning_effort; give "none", or limit it with think_budget'
         raise Refusal(400, message, "reasoning_effort", "unsupported_parameter")
     return {name: value for name, value in options.items() if name != "reasoning_effort"} | {"enable_thinking": False}
+
+
+def results_in_order(messages: Messages) -> Messages:
+    """A template shows no ids, so only its place tells the model which call a result answers."""
+    turns: list[tuple[dict[str, Any], Messages]] = []  # each other message, with the results that follow it
+    for message in messages:
+        if message["role"] == "tool":
+            require(turns, "a message with the role tool must follow the assistant's tool_calls")
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    ordered = []
+    for message, results in turns:
+        asked = [call["id"] for call in message.get("tool_calls", ())]
+        answered = [result["tool_call_id"] for result in results]
+        for name in Counter(answered) - Counter(asked):
+            raise UserError(f"the tool_call_id {name!r} answers none of the tool_calls just before it")
+        for name in Counter(asked) - Counter(answered):
+            raise UserError(f"the tool call {name!r} has no result; follow it with a message of the role tool")
+        places = {name: place for place, name in enumerate(asked)}
+        ordered += [message, *sorted(results, key=lambda result: places[result["tool_call_id"]])]
+    return ordered
+
+
+def tools_for_template(body: ChatBody, other_options: dict[str, Any]) -> dict[str, Any]:
+    """A model that may call none is shown none, as a small one would try all the same."""
+    tools = body.tools or []
+    with blaming("tools"):
+        require(not tools or "tools" not in other_options, "they are among the template's options too; give them once")
+        for name, count in Counter(tool.function.name for tool in tools).items():
+            require(count == 1, f"{count} are named {name}; give each a name of its own")
+    with blaming("tool_choice"):
+        names, _ = chosen_tools(body)
+    return {"tools": [tool.for_template() for tool in tools]} if names else {}
 
 
 @dataclass
@@ -74,7 +110,15 @@ class OrderDesk:
         template_options = for_template(self.template_options, read) | for_template(body.template_options(), read)
         must_not_think = "enable_thinking" not in read and not template_options.pop("enable_thinking", True)
 
-        messages = [message.for_template() for message in body.messages]
+        if body.is_constrained() and template_options.get("continue_final_message"):
+            message = "continue_final_message cannot go with tools or response_format, which shape a whole answer"
+            raise Refusal(400, message, "continue_final_message")
+        template_options |= tools_for_template(body, template_options)
+        with blaming("messages"):
+            messages = results_in_order([message.for_template() for message in body.messages])
+        if body.tools or any(message.tool_calls for message in body.messages):
+            with blaming("tools" if body.tools else "messages"):
+                messages = fit_to_template(messages, tokenizer)
         ids = self.tokens(messages, "messages", limit == 0, template_options)
         options = self.sampling(body, limit, max(1, min(CHAT_TOKENS, self.most_rows - len(ids))))
         options |= {"logprobs": bool(body.logprobs), "top_logprobs": body.top_logprobs or 0}
@@ -94,15 +138,18 @@ class OrderDesk:
             given["min_tokens"] = min(given.get("min_tokens", 0), given["max_new_tokens"])
         elif body.min_tokens > given["max_new_tokens"]:
             raise Refusal(400, "min_tokens must be at most max_tokens", "min_tokens")
-        return asdict(self.generator.sampling(given))
+        if given.get("answer_start") and body.is_constrained():
+            raise Refusal(400, "this server's --answer-start cannot go with tools or response_format; leave them out")
+        options = asdict(self.generator.sampling(given))
+        if body.prediction and (text := body.prediction.text()):
+            options |= {"prediction": text, "draft": "ngram"}
+        return options
 
     def tokens(self, prompt: Any, field: str, only_scored: bool, template_options: dict[str, Any]) -> list[int]:
         context = self.generator.context
-        try:
+        with blaming(field):
             is_hopeless = self.is_far_too_long(prompt, template_options)
             ids = [] if is_hopeless else tokenise_prompt(prompt, self.generator.tokenizer, template_options)
-        except UserError as error:
-            raise Refusal(400, f"{field}: {error}", field) from None
         if is_hopeless or len(ids) + (not only_scored) > context:
             count = f"over {context:,}" if is_hopeless else f"{len(ids):,}"
             message = f"the prompt has {count} tokens and this model's context holds {context:,}; shorten it"
@@ -115,7 +162,7 @@ class OrderDesk:
         if isinstance(prompt, str):
             counts = (len(tokenizer.encode(piece)) for piece in pieces(prompt))
         elif prompt and isinstance(prompt[0], dict):
-            text = render(tokenizer.chat_template or "", [*map(plain, prompt)], tokenizer.named, **template_options)
+            text = render(tokenizer.chat_template or "", prompt, tokenizer.named, **template_options)
             counts = (len(tokenizer.encode_rendered(piece)) for piece in pieces(text))
         else:
             return False

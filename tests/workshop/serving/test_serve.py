@@ -215,7 +215,8 @@ def test_reasoning_is_split_alike_however_the_text_is_cut():
     ("fields", "param"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"logit_bias": {"5": 9}}, "logit_bias"),
         (
             {"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "x": 1}]}]},
@@ -235,7 +236,8 @@ def test_reasoning_is_split_alike_however_the_text_is_cut():
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
-        ({"messages": [HI[0] | {"tool_calls": [{}]}]}, "messages.0.tool_calls"),
+        ({"messages": [HI[0] | {"function_call": {"name": "f"}}]}, "messages.0.function_call"),
+        ({"messages": [{"role": "user"}]}, "messages"),
         ({"chat_template_kwargs": {"messages": 1}}, "chat_template_kwargs"),
         ({"chat_template_kwargs": {"unread": 1}}, "messages"),
         ({"continue_final_message": True}, "messages"),
