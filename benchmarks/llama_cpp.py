@@ -5,6 +5,9 @@ import json
 import re
 import shutil
 import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -48,6 +51,22 @@ class LlamaCpp:
                 break
         require(not result.returncode and ending in result.stderr, f"{program} failed: {result.stderr[-300:]}")
         return result.stdout + result.stderr
+
+    @contextmanager
+    def server(self, *arguments: object) -> Iterator[int]:
+        """The port of a llama-server on this machine."""
+        flags = ["-m", self.model, "-t", torch.get_num_threads(), "-c", 4096, "-np", 1, "--jinja", *arguments]
+        command = [str(self.programs / "llama-server"), "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
+        log = self.folder / "server.log"
+        with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+            try:
+                while not (found := re.search(r"listening on http://[\d.]+:(\d+)\s", log.read_text(errors="replace"))):
+                    require(process.poll() is None, f"llama-server failed: {log.read_text(errors='replace')[-300:]}")
+                    time.sleep(0.1)
+                log.unlink()  # for the next server
+                yield int(found[1])
+            finally:
+                process.terminate()
 
     def converted(self, ckpt: str, weight_type: str) -> Path:
         """Quantised types store a row in blocks of 32 numbers. A matrix whose rows do not divide so is kept in F16."""
@@ -102,11 +121,13 @@ def write_llama(model: Llama, tokenizer: Tokenizer, out: Path) -> None:
     gguf = need("gguf", "gguf", "--llama-cpp")
     cfg = model.cfg
     smollm3 = bool(cfg.unrotated)  # which llama.cpp takes to have no RoPE in each fourth layer
+    granite = cfg.attention_multiplier is not None
     known_rope = cfg.rope["rope_type"] == "default" and cfg.unrotated in ((), tuple(range(3, cfg.n_layers, 4)))
     unscaled = cfg.attention_multiplier is None  # as only Granite has multipliers
     supported = known_rope and unscaled and tokenizer.byte_level and not cfg.biased and not cfg.qk_norm
-    require(supported, "--llama-cpp can convert only our own models, and those built like SmolLM2 or SmolLM3")
+    require(supported, "--llama-cpp can convert only our own models, and those built like SmolLM or Granite")
     tokens = range(cfg.vocab_size)
+    kinds = {i: gguf.TokenType["CONTROL" if added.special else "USER_DEFINED"] for i, added in tokenizer.added.items()}
     settings = {
         "context_length": cfg.max_seq_len,
         "embedding_length": cfg.dim,
@@ -120,14 +141,20 @@ def write_llama(model: Llama, tokenizer: Tokenizer, out: Path) -> None:
         "rope_dimension_count": cfg.head_dim,
         "rope_freq_base": cfg.rope["rope_theta"],
         "tokenizer_model": "gpt2",
-        "tokenizer_pre": "smaug-bpe" if smollm3 else "smollm",
+        "tokenizer_pre": "smaug-bpe" if smollm3 else "dbrx" if granite else "smollm",
         "token_list": [tokenizer.inner.id_to_token(i) or f"[PAD{i}]" for i in tokens],
-        "token_types": [gguf.TokenType.CONTROL if i in tokenizer.added else gguf.TokenType.NORMAL for i in tokens],
+        "token_types": [kinds.get(i, gguf.TokenType.NORMAL) for i in tokens],
         "token_merges": [" ".join(pair) for pair in json.loads(tokenizer.to_json())["model"]["merges"]],
         "add_bos_token": False,
         "eos_token_id": tokenizer.eos_id,
+        "chat_template": tokenizer.chat_template,
     }
-    writer = gguf.GGUFWriter(out, "smollm3" if smollm3 else "llama")
+    if granite:
+        settings["embedding_scale"] = cfg.embedding_multiplier
+        settings["attention_scale"] = cfg.attention_multiplier
+        settings["residual_scale"] = cfg.residual_multiplier
+        settings["logit_scale"] = cfg.logits_scaling
+    writer = gguf.GGUFWriter(out, "smollm3" if smollm3 else "granite" if granite else "llama")
     for name, value in settings.items():
         getattr(writer, f"add_{name}")(value)
     rename = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, cfg.n_layers).get_name
