@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from config import GrammarConfig, require
 from dataio.bpe import Tokenizer
 from support.console import need
-from workshop.grammars.schemas import MOST_CHARACTERS, json_rule, with_schema_read
+from workshop.grammars.schemas import json_rule, with_schema_read
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+LONGEST_PATTERN = 10_000
 # Otherwise, where the text is forced, the mask would allow only the tokenizer's own way of splitting it.
 EVERY_SPELLING = '%llguidance {"no_forcing": true}\n'
 
@@ -38,7 +39,7 @@ def json_grammar(tokenizer: Tokenizer, schema: Any) -> Grammar:
 
 def regex_grammar(tokenizer: Tokenizer, pattern: str) -> Grammar:
     require(isinstance(pattern, str) and pattern, f"--regex is {reprlib.repr(pattern)} but must be some text")
-    require(len(pattern) <= MOST_CHARACTERS, f"--regex may have {MOST_CHARACTERS:,} characters")
+    require(len(pattern) <= LONGEST_PATTERN, f"--regex may have {LONGEST_PATTERN:,} characters")
     escaped = need("llguidance", "grammar", "a regular expression").regex_to_lark(pattern, "d")  # \d is 0 to 9
     return compiled(tokenizer, f"start: /{escaped}/", (), "regular expression")
 
@@ -68,6 +69,7 @@ def cause_in(message: str) -> str:
     """llguidance's message on one line, without its quotation of our Lark and its advice on options that we fix."""
     message = re.split(r"\n +\d+ \| ", message)[0]
     message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*", "", message)
+    message = message.replace("NoExtensionBias", "no text can go on from here").replace("<non-verbose/>", "")
     message = " ".join(message.split())
     return message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}"
 
