@@ -61,8 +61,11 @@ def filtered(scores: np.ndarray, cfg: SampleConfig) -> Distribution:
 
 def top_k(scores: np.ndarray, k: int) -> np.ndarray:
     """The k best tokens, best first. A tie goes to the lower token, as it does in greedy decoding."""
-    kth_best = np.partition(scores, -k)[-k]
-    tokens = (scores >= kth_best if kth_best > -np.inf else scores > kth_best).nonzero()[0]  # a mask may leave fewer
+    # Deal the scores into piles. At least k reach the top of the k-th best pile, and few others do.
+    piles = min(len(scores), max(1024, 4 * k))
+    tops = scores[: len(scores) // piles * piles].reshape(-1, piles).max(axis=0)
+    floor = max(np.sort(tops)[-k], np.finfo(scores.dtype).min)  # a mask may leave fewer than k
+    tokens = (scores >= floor).nonzero()[0]
     order = (-scores[tokens]).argsort(kind="stable")
     return tokens[order[:k]]
 

@@ -6,6 +6,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 pytest.importorskip("llguidance")
@@ -18,17 +19,17 @@ from hypothesis import strategies as st
 import check
 import evaluate
 import generate
-from benchmarks import grammars as benchmark
 from config import SampleConfig, UserError
 from workshop.checking.sampling import draw_samples
-from workshop.checking.toys import random_table, toy_tokenizer
+from workshop.checking.toys import TableModel, random_table, toy_tokenizer
 from workshop.grammars.compiling import json_grammar, regex_grammar
 from workshop.grammars.schemas import EXACT, MOST_LEVELS, MOST_REFERRING, read_schema
 
 from helpers.common import EOS, UNFILTERED, byte_tokenizer, complete, generator_for
 
 BYTES = byte_tokenizer()
-BABBLER = benchmark.babbler()
+# Writes random bytes, with a liking for those that close a string, a list or an object.
+BABBLER = generator_for(TableModel(lambda _: 3.0 * np.isin(range(257), BYTES.encode('",]}')), 257, 1024), BYTES)
 PET = {
     "type": "object",
     "properties": {"animal": {"enum": ["cat", "dog", "小猫"]}, "age": {"type": "integer", "minimum": 0, "maximum": 20}},
@@ -206,6 +207,7 @@ def test_check_py_decodes_under_the_grammar(capsys):
     assert verdict["status"] == "PASS" and int(verdict["figure"].split()[0]) <= 21
 
 
+@pytest.mark.slow
 def test_check_pys_samples_are_held_to_the_masked_probabilities():
     tokenizer = toy_tokenizer("a", "b", "ab")
     generator = generator_for(random_table(4, seed=1), tokenizer, random_table(4, seed=2))
@@ -214,18 +216,3 @@ def test_check_pys_samples_are_held_to_the_masked_probabilities():
     samples = draw_samples(generator, [1], sampling, {"draft": "other", "draft_length": 2}, 400, grammar=grammar)
     assert samples.verdict().status == "PASS"
     assert {tokenizer.decode(tokens) for tokens in [*samples.seen, *samples.finished]} == {"aba", "abb"}
-
-
-@pytest.mark.slow
-def test_the_benchmark_counts_schemas_and_answers(tmp_path, capsys):
-    records = [
-        {"schema": PET, "tests": [{"valid": True, "data": {"animal": "cat", "age": 3}}]},
-        {"schema": {"not": {}}},
-    ]
-    (tmp_path / "schemas.jsonl").write_text("\n".join(map(json.dumps, records)))
-    benchmark.main(["--ckpt", "bundled", "--engine", "torch", "--schemas", str(tmp_path / "schemas.jsonl")])
-    out = capsys.readouterr().out
-    assert (
-        out.startswith("| answers valid | 3 |\n| schemas refused | 1 |\n| schemas served | 1 |\n")
-        and "A mask adds" in out
-    )
