@@ -84,10 +84,10 @@ class ForcedFirst(Drafter):
         position = len(history)  # that the drafter's next draft is for
         while not (history.generated and history.tokens[-1] in history.eos_ids):
             forced = self.matcher.forced()
-            if len(forced) > 1:  # the last may well merge with the free text after it, so that is the drafter's
-                if pace and not pace.takes_forced(forced[0]):
+            if forced is not None:
+                if pace and not pace.takes_forced(forced):
                     return
-                yield forced[0], one_hot(forced[0], history.vocab_size)
+                yield forced, one_hot(forced, history.vocab_size)
                 continue
 
             skipped = range(0) if isinstance(self.drafter, GuessingDrafter) else range(position, len(history))

@@ -23,7 +23,6 @@ class Grammar(NamedTuple):
 
     tokenizer: Tokenizer
     shown: frozenset[int]  # the special tokens that count as their text; all others but the end tokens are illegal
-    trie: "LLTokenizer"
     at_start: "LLMatcher"  # which each request copies
 
 
@@ -62,7 +61,7 @@ def compiled(tokenizer: Tokenizer, lark: str, shown: tuple[str, ...], kind: str)
     matcher.compute_bitmask()  # some faults show only now
     faults = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
     require(not faults, f"the {kind} cannot be enforced: {'; '.join(map(cause_in, faults))}")
-    return Grammar(tokenizer, shown_tokens, trie, matcher)
+    return Grammar(tokenizer, shown_tokens, matcher)
 
 
 def cause_in(message: str) -> str:

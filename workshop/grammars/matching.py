@@ -47,6 +47,12 @@ class Matcher:
         self.tokens.pop()
         self.states.pop()
 
+    @property
+    def may_think(self) -> bool:
+        """Whether a thinking block, or a line break after one, could come next."""
+        lead_in = self.states[-1].lead_in
+        return lead_in is not None and not tokens_that_stray(self.tokenizer, lead_in).all()
+
     def parse(self) -> bool:
         """Bring the parser to the end of the answer so far. False if there is none, or it holds an illegal token."""
         start = self.states[-1].start
@@ -81,14 +87,16 @@ class Matcher:
             return np.zeros(self.tokenizer.vocab_size, bool)
         return masks[0] & masks[-1]
 
-    def forced(self) -> list[int]:
-        """The text that must come next, split into tokens as the model is likeliest to split it."""
-        if not self.parse():
-            return []
-        forced = self.parser.compute_ff_bytes()
+    def forced(self) -> int | None:
+        """The token that the model is likeliest to begin with, if the grammar dictates the text that comes next."""
+        forced = self.parser.compute_ff_bytes() if self.parse() else b""
         text = forced.decode(errors="ignore")  # it may start or end inside a character
-        for split in (self.tokenizer.encode, self.grammar.trie.greedy_tokenize):  # SentencePiece's own adds a space
-            tokens = split(text) if text else []
-            if tokens and forced.startswith(self.tokenizer.spelling(tokens[0])) and not self.forbidden()[tokens[0]]:
-                return tokens
-        return []
+        if not text or self.may_think:
+            return None
+        spellings = self.tokenizer.spellings
+        legal = (~self.forbidden()).nonzero()[0].tolist()
+        longest = max(legal, key=lambda token: len(spellings[token]))
+        if not forced.startswith(spellings[longest]):  # the text may merge with what follows, which a drafter can guess
+            return None
+        usual = self.tokenizer.encode(text)[:1]
+        return usual[0] if usual and usual[0] in legal else longest  # SentencePiece would begin with a space

@@ -139,13 +139,20 @@ def test_a_drafter_that_counts_its_drafts_is_taken_past_the_forced_ones():
             pass
 
         def propose(self, history, rng):
-            for count, token in enumerate([2, 2, 2, 3, 2, 1]):
+            for count, token in enumerate([2, 2, 2, 2, 2, 1]):
                 assert history.tokens[1:] == [3, 3, 3, 3, 2][:count]
                 yield token, one_hot(token, 5)
 
     generator = generator_for(constant_table([0.2, 0.3, 0.5, 0]), TOKENS)
     request = generator.request([EOS], regex="cccc[abc]{9}", draft=Counting, draft_length=6)
     assert request.speculation.draft() == [EOS, 3, 3, 3, 3, 2, 1]
+
+
+def test_forced_text_is_not_drafted_where_it_may_merge_with_what_follows_or_the_model_may_think():
+    assert Matcher(regex_grammar(TOKENS, "a[ac]"), [EOS], SampleConfig()).forced() == 1
+    assert Matcher(regex_grammar(TOKENS, "a[bc]"), [EOS], SampleConfig()).forced() is None
+    assert Matcher(regex_grammar(THINKING, "12"), [EOS], SampleConfig()).forced() == ONE
+    assert Matcher(regex_grammar(THINKING, "12"), [EOS], SampleConfig(think_budget=3)).forced() is None
 
 
 def test_the_extra_token_is_masked():
