@@ -123,8 +123,7 @@ def write_llama(model: Llama, tokenizer: Tokenizer, out: Path) -> None:
     smollm3 = bool(cfg.unrotated)  # which llama.cpp takes to have no RoPE in each fourth layer
     granite = cfg.attention_multiplier is not None
     known_rope = cfg.rope["rope_type"] == "default" and cfg.unrotated in ((), tuple(range(3, cfg.n_layers, 4)))
-    unscaled = cfg.attention_multiplier is None  # as only Granite has multipliers
-    supported = known_rope and unscaled and tokenizer.byte_level and not cfg.biased and not cfg.qk_norm
+    supported = known_rope and tokenizer.byte_level and not cfg.biased and not cfg.qk_norm
     require(supported, "--llama-cpp can convert only our own models, and those built like SmolLM or Granite")
     tokens = range(cfg.vocab_size)
     kinds = {i: gguf.TokenType["CONTROL" if added.special else "USER_DEFINED"] for i, added in tokenizer.added.items()}

@@ -44,6 +44,7 @@ from workshop.serving.orders import OrderDesk
 from workshop.serving.protocol import ChatBody, Refusal, parse
 
 PARTS = ("schemas", "calls", "speed", "servers")
+LLAMA_LOOKUP = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 7]
 ASKING = [{"role": "user", "content": "Write a short example as JSON."}]  # the mask alone must make it fit
 WAYS: dict[str, Json] = {"no constraint": {"grammar": None}, "constrained": {}, "constrained, --spec": {"spec": True}}
 
@@ -225,7 +226,7 @@ def measure_servers(generator: Generator, peer: LlamaCpp | None, cases: list[tup
     servers = {"ours": our_server(generator, False), "ours, --spec": our_server(generator, True)}
     if peer:
         servers[peer.name] = peer.server()
-        servers[f"{peer.name}, ngram"] = peer.server("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3)
+        servers[f"{peer.name}, ngram"] = peer.server(*LLAMA_LOOKUP)
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     seconds: dict[str, float] = defaultdict(float)
     with ExitStack() as stack:
