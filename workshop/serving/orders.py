@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from config import CHAT_TOKENS, SampleConfig, UserError, require
 from dataio.chat_template import Messages, options_read, render
 from dataio.prompts import RESERVED, pieces, tokenise_prompt
+from workshop.grammars.lead_in import lead_in_after
 from workshop.runtime.generator import BaseGenerator
 from workshop.serving.constraints import chosen_tools
 from workshop.serving.echo import Echo, echo_of
@@ -138,12 +139,17 @@ class OrderDesk:
             given["min_tokens"] = min(given.get("min_tokens", 0), given["max_new_tokens"])
         elif body.min_tokens > given["max_new_tokens"]:
             raise Refusal(400, "min_tokens must be at most max_tokens", "min_tokens")
-        if given.get("answer_start") and body.is_constrained():
-            raise Refusal(400, "this server's --answer-start cannot go with tools or response_format; leave them out")
-        options = asdict(self.generator.sampling(given))
-        if body.prediction and (text := body.prediction.text()):
-            options |= {"prediction": text, "draft": "ngram"}
-        return options
+        cfg = self.generator.sampling(given)
+        if body.is_constrained():
+            with blaming("response_format" if body.response_format else "tools", "this server's flags"):
+                lead_in_after([], cfg, self.generator.tokenizer)  # refuses the thinking controls that a grammar defies
+        return asdict(cfg) | self.drafting(body)
+
+    def drafting(self, body: Body) -> dict[str, Any]:
+        prediction = body.prediction.text() if body.prediction else ""
+        if self.is_far_too_long(prediction, {}):
+            raise Refusal(400, "prediction is over twice as long as this model's context; shorten it", "prediction")
+        return {"prediction": prediction, "draft": "ngram"} if prediction else {}
 
     def tokens(self, prompt: Any, field: str, only_scored: bool, template_options: dict[str, Any]) -> list[int]:
         context = self.generator.context

@@ -351,6 +351,7 @@ def with_arguments(text):
         ({"response_format": as_schema({}) | {"type": "json_object"}}, "json_schema must be left out"),
         ({"response_format": {"type": "json_object", "schema": {"const": 1}}}, "response_format.schema is not"),
         ({"prediction": "text"}, "prediction: "),
+        ({"prediction": {"type": "content", "content": "a" * 4001}}, "prediction is over twice"),
         ({"messages": [RAIN]}, "must follow the assistant's tool_calls"),
         ({"messages": [*HI, RAIN]}, "'one' answers none"),
         ({"messages": [*HI, ASKED, RAIN]}, "'two' has no result"),
@@ -362,6 +363,11 @@ def with_arguments(text):
 )
 def test_what_cannot_be_obeyed_gets_a_400_that_names_it(fields, cause, server):
     assert cause in refusal_of(server, **fields)
+
+
+def test_a_flag_that_a_grammar_cannot_obey_is_named(server, monkeypatch):
+    monkeypatch.setitem(server.service.desk.flags, "answer_start", ["Sure"])
+    assert "--answer-start" in refusal_of(server, tools=TOOLS) and server.chat().choices
 
 
 def test_the_responses_route_says_what_to_use(server):
