@@ -8,7 +8,7 @@ import pytest
 from config import SampleConfig, UserError
 from dataio.bpe import train_tokenizer
 from decoding.history import History
-from decoding.probabilities import probabilities
+from decoding.probabilities import probabilities, top_k
 from decoding.randomness import Randomness, SharedNoise
 from generate import RULES
 from workshop.checking.toys import (
@@ -315,3 +315,13 @@ def test_greedy_and_match_equal_plain_decoding(seed, engine, device):
             plain = complete(generator, temperature=temperature, **request)
             speculative = complete(generator, temperature=temperature, verify=rule, **request, **speculation)
             assert outcome(speculative) == outcome(plain), request | speculation
+
+
+@pytest.mark.parametrize("legal", [1e-3, 0.03, 1])
+@pytest.mark.parametrize("k", [1, 50, 1000, 4999])
+def test_the_top_k_of_a_wide_row_are_those_of_a_stable_sort_without_the_masked(k, legal):
+    rng = np.random.default_rng(k)
+    scores = np.where(rng.random(5000) < legal, rng.normal(size=5000).round(1), -np.inf).astype(np.float32)
+    scores[-1] = 9  # which no pile holds
+    best = (-scores).argsort(kind="stable")[:k]
+    assert top_k(scores, k).tolist() == best[np.isfinite(scores[best])].tolist()

@@ -129,6 +129,8 @@ class Completion:
     def read(self, record: Record) -> None:
         if record.round:
             self.rounds.append((len(self.ids), len(record.round.drafts), record.round.accepted))
+        elif self.rounds:  # a plain step that stands for a round with no drafts
+            self.rounds.append((len(self.ids), 0, 0))
         if self.scores:
             self.scored = record
         for reader in self.readers:

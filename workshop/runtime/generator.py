@@ -241,7 +241,8 @@ class BaseGenerator(ABC):
         if trace:
             rng = recorder.noting_flips(rng)
             completion.readers.append(Trace(self.tokenizer, spec.verify or "rejection"))
-        return Request(self.lesson(), completion, history, rng, drafting, recorder, cache)
+        may_rest = spec.verify in (None, "rejection", "match") and not trace  # with no drafts, these draw just once
+        return Request(self.lesson(), completion, history, rng, drafting, recorder, cache, may_rest)
 
     def drafting(self, spec: SpecConfig, capacity: int, greedy: bool) -> Drafting:
         drafter = self.drafter(spec.draft, capacity)

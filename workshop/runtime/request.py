@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from decoding.rules import match_rule
 from workshop.runtime.completion import Completion
 from workshop.runtime.prefix_cache import PrefixCache
 from workshop.runtime.record import Recorder
+from workshop.runtime.resting import TwoLoops
+from workshop.runtime.stand_in import StandIn
 
 DrafterClass = Callable[[Engine, int], Drafter]
 
@@ -60,17 +62,27 @@ class Request:
     drafting: Drafting | None
     recorder: Recorder  # the engine, as a loop sees it
     prefix: PrefixCache | None
+    may_rest: bool = False  # whether a plain step may stand for a round with no drafts
     drafted: Pass | None = None  # a round that waits for room in a shared pass
     paused: bool = False  # by a server, until there is memory for its caches to grow
 
     def alone(self) -> Completion:
         recorder = self.recorder
-        if self.drafting:
-            tokens = self.lesson.speculative_tokens(recorder, self.history, self.rng, *self.drafting, [recorder.watch])
+        if not self.drafting:
+            tokens = self.plain(recorder)
+        elif self.may_rest:
+            shared = TwoLoops(cast(Engine, recorder), self.history, self.drafting.drafter, self.drafting.pace)
+            tokens = shared.tokens(self.speculative(shared, self.drafting), self.plain(shared))
         else:
-            tokens = self.lesson.plain_tokens(recorder, self.history, self.rng)
+            tokens = self.speculative(recorder, self.drafting)
         self.completion.tokens = recorder.following(self.prefix.following(tokens) if self.prefix else tokens)
         return self.completion
+
+    def plain(self, engine: StandIn) -> Iterator[int]:
+        return self.lesson.plain_tokens(engine, self.history, self.rng)
+
+    def speculative(self, engine: StandIn, drafting: Drafting) -> Iterator[int]:
+        return self.lesson.speculative_tokens(engine, self.history, self.rng, *drafting, [self.recorder.watch])
 
     # Among others, scheduler.py makes the pass between the two halves of each round.
 
