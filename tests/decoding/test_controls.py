@@ -64,9 +64,9 @@ def test_extreme_settings():
     logits = [0.0, 2.0, -np.inf, 1.0]
     for greedy in ({"temperature": 1e-40}, {"temperature": 5e-324}, {"top_p": 1e-9}, {"top_k": 1}, {"min_p": 1}):
         assert first_distribution(logits, **greedy) == [0, 1, 0, 0]
-    for top_k in (0, 1000):
+    for k in (0, 1000):
         expected = np.exp(logits) / np.exp(logits).sum()
-        assert first_distribution(logits, temperature=1, top_p=1, top_k=top_k) == pytest.approx(expected)
+        assert first_distribution(logits, temperature=1, top_p=1, top_k=k) == pytest.approx(expected)
     assert first_distribution(logits, temperature=1e308, top_p=1) == pytest.approx([1 / 3, 1 / 3, 0, 1 / 3])
 
 

@@ -5,6 +5,8 @@ Forced text is still only a draft: the target may split it into other tokens, an
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from decoding.engine import Engine, States
 from decoding.history import History
 from decoding.interfaces import Distribution, Drafter, Pace, Round, one_hot
@@ -99,14 +101,18 @@ class ForcedFirst(Drafter):
                 history.replace(earlier, later)
             position = len(history) + 1
             draft = next(drafts, None)
-            if draft is None or history.forbidden()[draft[0]]:
+            if draft is None:
+                return
+            token, q = draft
+            forbidden = history.forbidden()
+            if forbidden[token]:
                 return
             if pace:
-                pace.note_drawn(draft[0])
-            yield draft[0], given_legal(draft[1], history)
+                pace.note_drawn(token)
+            yield token, q if q[token] == 1 else given_legal(q, forbidden)
 
 
-def given_legal(q: Distribution, history: History) -> Distribution:
+def given_legal(q: Distribution, forbidden: np.ndarray) -> Distribution:
     """An illegal draft is never sent, so one that is sent was in effect drawn from the legal part of q."""
-    legal = q * ~history.forbidden()
+    legal = q * ~forbidden
     return legal / legal.sum()

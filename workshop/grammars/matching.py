@@ -10,6 +10,10 @@ from workshop.grammars.compiling import Grammar, cause_in
 from workshop.grammars.lead_in import CLOSED, THINKING, LeadIn, lead_in_after, tokens_that_stray
 
 
+class GrammarFailure(UserError):
+    """A grammar that compiled has reached a dead end, or one of llguidance's limits, in the middle of an answer."""
+
+
 class State(NamedTuple):
     """Text such as "<" may yet become either a lead-in or the answer, so both are followed."""
 
@@ -82,7 +86,7 @@ class Matcher:
             illegal = ~np.frombuffer(self.parser.compute_bitmask(), np.uint8)
             masks.append(np.unpackbits(illegal, count=self.tokenizer.vocab_size, bitorder="little").view(bool))
         if self.parser.is_error():
-            raise UserError(f"the grammar could not be followed further: {cause_in(self.parser.get_error())}")
+            raise GrammarFailure(f"the grammar could not be followed further: {cause_in(self.parser.get_error())}")
         if not masks:  # after an end token or an illegal draft, where nothing is ever kept
             return np.zeros(self.tokenizer.vocab_size, bool)
         return masks[0] & masks[-1]

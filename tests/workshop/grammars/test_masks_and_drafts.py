@@ -19,7 +19,7 @@ from decoding.probabilities import probabilities
 from workshop.checking.enumeration import ON_NETWORKS, largest_difference
 from workshop.checking.toys import TableModel, blurred, random_table, toy_tokenizer
 from workshop.grammars.compiling import lark_grammar, regex_grammar
-from workshop.grammars.matching import Matcher
+from workshop.grammars.matching import GrammarFailure, Matcher
 
 from helpers.common import (
     ENGINES,
@@ -314,6 +314,13 @@ def test_a_drafter_that_knows_no_legal_token_takes_them_all_as_alike(control, te
     assert re.match("(</think>)?[12]", meta["text"])
     q = next(q for q in rounds[0].q if q[ONE])
     assert q[[ONE, TWO]].tolist() == ([0.5, 0.5] if temperature else [1, 0])
+
+
+def test_a_text_that_no_token_can_go_on_with_fails_that_request_alone():
+    generator = generator_for(random_table(5, seed=1), TOKENS)
+    with pytest.raises(GrammarFailure, match="no text can go on"):
+        complete(generator, regex="cz")
+    assert complete(generator, regex="cc")["text"] == "cc"
 
 
 def test_damaged_logits_are_still_reported_under_a_mask():

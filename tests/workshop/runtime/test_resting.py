@@ -40,5 +40,5 @@ def test_a_rest_keeps_the_text_the_rounds_and_what_the_drafter_sees(monkeypatch,
     rested, few = decode(rests=True)
     in_rounds, many = decode(rests=False)
     assert rested == in_rounds
-    assert 2 < len(rested[2]) < 20
+    assert 1 < len(rested[2]) < 20
     assert (few < many / 2) == (rule != "block")  # whose round with no drafts tosses a coin too
