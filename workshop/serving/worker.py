@@ -10,6 +10,7 @@ from config import MAX_DRAFTS
 from dataio.prompts import ChatPrompt
 from support.console import note
 from support.settings import printable
+from workshop.grammars.matching import GrammarFailure
 from workshop.models.growing_cache import rows_for
 from workshop.runtime.completion import Completion
 from workshop.runtime.generator import BaseGenerator
@@ -164,6 +165,9 @@ class Worker(threading.Thread):
         return not completion.finish_reason
 
     def report_failure(self, choice: Choice, error: Exception) -> None:
-        """The cause may name the server's files, so it goes to the log alone."""
+        """Unless the client's own schema is at fault, the cause may name the server's files, and goes to the log."""
+        if isinstance(error, GrammarFailure):
+            choice.report(Refusal(400, str(error)))
+            return
         note(f"error: a request failed: {type(error).__name__}: {printable(str(error))}")
         choice.report(Refusal(500, "decoding failed; the server's log has the cause"))

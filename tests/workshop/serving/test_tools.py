@@ -19,6 +19,7 @@ jsonschema = pytest.importorskip("jsonschema")
 
 from pydantic import BaseModel
 
+from workshop.grammars.matching import GrammarFailure, Matcher
 from workshop.serving import app
 from workshop.serving.protocol import MOST_TOOLS
 from workshop.serving.tool_format import CallSplitter
@@ -305,6 +306,14 @@ def test_a_schema_that_cannot_be_enforced_gets_a_400_that_names_the_cause(schema
     monkeypatch.setattr(server.generator.tokenizer, "chat_template", TEMPLATE.replace("| string", ".function.name"))
     message = refusal_of(server, tools=[ADD, function("odd", x=schema)])
     assert message.startswith("tools: odd: ") and cause in message
+
+
+def test_a_schema_that_fails_only_while_decoding_gets_a_400_too(server, monkeypatch):
+    def fail(self):
+        raise GrammarFailure("too many items")
+
+    monkeypatch.setattr(Matcher, "forbidden", fail)
+    assert refusal_of(server, tools=TOOLS) == "too many items" and server.chat().choices
 
 
 def test_other_requests_do_not_wait_for_a_slow_schema(server, monkeypatch):
