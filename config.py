@@ -342,6 +342,7 @@ class CheckConfig(Settings):
 
 
 DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
+GRAFTING = TrainConfig(steps=1000, batch_size=2, lr=0.02, adam_lr=0.003, decay=0.6)
 BLOCK_DISTILLING = TrainConfig(steps=1000, batch_size=1, lr=0.01, adam_lr=0.01, weight_decay=0.0, evals=4)
 
 
@@ -351,8 +352,9 @@ class DistillConfig(RunConfig):
 
     out: str = option("checkpoints/distilled", "folder to work in; for a block drafter, checkpoints/DRAFTER")
     ckpt: str | None = option(None, "the model (default: checkpoints/best.pt, else the bundled one)")
-    init: str | None = option(None, "train this block drafter further, in the shape that it has")
+    init: str | None = option(None, "train this drafter's file further, in the shape that it has")
     unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
+    draft_vocab: int = option(4096, "mtp, on a Llama-family model: the commonest tokens, which it drafts from", min=2)
     own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
     prompts: str | None = option(None, "a file of prompts, as for evaluate.py, for it to answer as it writes")
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
@@ -361,7 +363,7 @@ class DistillConfig(RunConfig):
 
 @dataclass(frozen=True)
 class DrafterConfig(Settings):
-    """What to train: the model's own MTP head, or a drafter of whole blocks."""
+    """What to train: an MTP head, or a drafter of whole blocks."""
 
     drafter: str = option("mtp", "the kind of drafter", choices=("mtp", "dflash", "lora-inject", "dflash-published"))
     block_size: int = option(8, "slots in a block: the newest token and the drafts", min=2, max=16)

@@ -29,12 +29,14 @@ class Placed(Cache):
         return rope, mask, [rows]
 
 
-def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: int) -> Iterator[Tensor]:
+def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: int, first: int = 0) -> Iterator[Tensor]:
     """Draft from every position at once, just as `MTPDrafter` would if each draft were the true token.
 
-    At step k, row i holds the logits for token i + k + 2, which the trunk predicts at i + k + 1.
+    At step k, position i gives the logits for token i + k + 2, which the trunk predicts at i + k + 1.
+    The positions before `first` give none, and are only attended to.
     """
     count, last = tokens.shape[1] - steps, model.cfg.n_mtp - 1
+    drafting = count - first
     hidden = hidden[:, :count]
     everything = hidden.new_full((count, count), -torch.inf)
     causal, own_row = everything.triu(1), everything.clone().fill_diagonal_(0)
@@ -43,10 +45,13 @@ def unrolled(model: DeepSeekFlashMini, hidden: Tensor, tokens: Tensor, steps: in
         if k <= last:  # a module's first step sees the rows up to its own, as in train.py
             rows, mask = blank.clone(), causal
         else:  # later steps add only the row's own earlier drafts; the other rows' never existed for it
-            rows, mask = torch.cat([rows, blank], dim=1), torch.cat([mask, own_row], dim=1)
-        rope = model.rope[max(0, k - last) :][:count]
-        next_tokens = tokens[:, k + 1 : k + 1 + count]
-        hidden, logits = model.mtp_forward(hidden, next_tokens, Placed(rope, mask, rows), min(k, last))
+            rows = torch.cat([rows, blank[:, first:]], dim=1)
+            mask = torch.cat([mask[-drafting:], own_row[first:, first:]], dim=1)
+        read = slice(-len(mask), None)
+        rope = model.rope[max(0, k - last) :][:count][read]
+        next_tokens = tokens[:, k + 1 : k + 1 + count][:, read]
+        cache = Placed(rope, mask, rows)
+        hidden, logits = model.mtp_forward(hidden[:, read], next_tokens, cache, min(k, last), n_logits=drafting)
         yield logits
 
 

@@ -23,6 +23,7 @@ from decoding.history import History
 from decoding.probabilities import probabilities
 from decoding.randomness import Randomness
 from support.console import note, progress_bar
+from workshop.distilling.states import StateFiles
 from workshop.evaluation.prompt_sets import request_for
 from workshop.evaluation.race import fitting_tokens
 from workshop.models.llama import LanguageModel
@@ -103,7 +104,7 @@ def write_freely(
 Prompt = str | list[str] | Messages  # a text alone, a text after its system message, or given turns
 PARALLEL = 16  # answers that the model writes at once, on an engine that gains by it
 LEAST_WINDOWS = 3  # of its own text, however little time there is
-MORE_ROOM = "give shorter --prompts or, for a block drafter, a higher --max-seq-len"
+MORE_ROOM = "give shorter --prompts or, for a drafter in a file of its own, a higher --max-seq-len"
 
 
 def as_request(prompt: Prompt, tokenizer: Tokenizer) -> str | Messages:
@@ -123,8 +124,10 @@ def write_own_text(
     template_options: dict[str, object] | None = None,
     temperature: float = DistillConfig.own_temperature,
     deadline: float = math.inf,
+    states: StateFiles | None = None,
 ) -> None:
     """The text that a drafter meets in use is the model's own. At the `deadline`, a few windows are enough."""
+    watching = {"draft": states.new_onlooker, "draft_length": 1, "verify": "match"} if states else {}
     tokenizer = generator.tokenizer
     length = min(limit or generator.context, generator.context)
     answers: Iterator[Completion] | None = None
@@ -143,7 +146,7 @@ def write_own_text(
     def orders(first: int) -> Iterator[Order]:
         for sample, ids in itertools.islice(enumerate(itertools.cycle(fitting())), first, None):
             sampling = {"seed": seed, "max_new_tokens": length - 1 - len(ids), "temperature": temperature}
-            yield Order(ids, sample, sampling | FILTERS)
+            yield Order(ids, sample, sampling | FILTERS | watching)
 
     def write(sample: int, lacking: int) -> Texts:
         nonlocal answers
@@ -156,6 +159,8 @@ def write_own_text(
         meta = next(answers).finish()
         prompt = meta["prompt_ids"][len(tokenizer.encode("", bos=True)) :]
         answer = meta["ids"][:-1] if meta["finish_reason"] == "eos" else meta["ids"]
+        if states:
+            states.keep_oldest_answer(meta["prompt_ids"] + answer)
         return [(prompt + answer, meta["tokens"], prompt)]
 
     def in_time(written: int) -> bool:

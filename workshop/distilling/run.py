@@ -8,6 +8,7 @@ from workshop.distilling.time_limit import seconds_to_judge
 from workshop.distilling.verdict import judge
 from workshop.models import drafter_file
 from workshop.models.blocks import BlockNetwork
+from workshop.models.graft import Graft
 from workshop.runtime.generator import BaseGenerator
 
 
@@ -15,7 +16,7 @@ class DistillingRun(Run):
     start_generator: Callable[[], BaseGenerator]  # for the race, once best.pt is written
 
     def pack(self) -> Checkpoint:
-        if isinstance(self.model, BlockNetwork):
+        if isinstance(self.model, BlockNetwork | Graft):
             return drafter_file.pack(self.model, self.task["target"], self.data.description)
         return super().pack()
 
@@ -23,6 +24,8 @@ class DistillingRun(Run):
         best = (self.out / "best.pt").as_posix()
         if isinstance(self.model, BlockNetwork):
             target, draft, longest = self.task["target"], best, self.model.cfg.block_size - 1
+        elif isinstance(self.model, Graft):
+            target, draft, longest = self.task["target"], best, self.task["unroll"]
         else:
             target, draft, longest = best, "mtp", self.task["unroll"]
         winner: str | None = draft

@@ -11,7 +11,8 @@ from dataio.tokens import Corpus
 from support.console import note
 from training.start import Start
 from workshop.distilling.own_text import TOPICS, Prompt, token_counts, write_own_text
-from workshop.distilling.time_limit import time_to_write
+from workshop.distilling.states import StateFiles
+from workshop.distilling.time_limit import WRITING, WRITING_WITH_STATES, time_to_write
 from workshop.engines.launcher import Job
 from workshop.evaluation.prompt_sets import Question, load_questions
 from workshop.models.drafter_file import fingerprint
@@ -27,6 +28,7 @@ def own_text_file(
     cfg: TrainConfig,
     window: int,
     teacher: BaseGenerator | None,
+    states: StateFiles | None,
 ) -> Path:
     """It is named after all that it depends on, so that it is written once."""
     prompts = start.task["own_prompts"]
@@ -42,8 +44,10 @@ def own_text_file(
             engine = None if any(prompts) else "torch"
             job = Job(requests=n_tokens, tokens=1)
             generator = teacher or generator_class(model, tokenizer, start.dist.device, engine=engine, job=job)
-            with time_to_write(start, cfg.minutes) as deadline:
-                write_own_text(generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline)
+            with time_to_write(start, cfg.minutes, WRITING_WITH_STATES if states else WRITING) as deadline:
+                write_own_text(
+                    generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline, states
+                )
     start.settle(written_tokens=min(n_tokens, sum(token_counts(path))))
     return path
 
@@ -63,6 +67,7 @@ def load_text(
     window: int,
     reach: int,
     teacher: BaseGenerator | None = None,
+    states: StateFiles | None = None,
 ) -> Corpus:
     """--data, or else the model's own writing."""
     start.require_memory(4 * cfg.batch_size * window * model.cfg.vocab_size)  # the target's probabilities alone
@@ -81,7 +86,7 @@ def load_text(
                 note(f"{count:,} prompt(s) have several turns, and the model answers only the first")
         start.settle(own_prompts=prompts)  # so that a resumed run can write a lost or damaged file again
     if "own_prompts" in start.task and "data" not in start.flags.values:
-        path = own_text_file(generator_class, start, model, tokenizer, cfg, window, teacher)
+        path = own_text_file(generator_class, start, model, tokenizer, cfg, window, teacher, states)
         start.source = replace(start.source, data=(str(path),))
         options = {}  # that text is laid out already
     data = start.load_text(window, tokenizer, template_options=options)

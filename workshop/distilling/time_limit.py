@@ -10,13 +10,14 @@ from training.run import Run
 from training.start import Start
 
 WRITING, ENDING, LEAST_TRAINING = 0.3, 0.15, 0.25  # shares of the time; the ending is a validation and the verdict
+WRITING_WITH_STATES = 0.45  # training is quick once the target's states are kept, and soon runs short of text
 LONGEST_ENDING = 300  # seconds
 JUDGING = 0.1  # of the time that training took
 TRAINED_PER_VALIDATED = 8  # tokens
 
 
 @contextmanager
-def time_to_write(start: Start, minutes: float | None) -> Iterator[float]:
+def time_to_write(start: Start, minutes: float | None, share: float) -> Iterator[float]:
     """Gives the deadline, by `time.perf_counter`. A resumed run must have the text that it had, so it gets none."""
     now = time.perf_counter()
     if not minutes or start.last:
@@ -26,7 +27,7 @@ def time_to_write(start: Start, minutes: float | None) -> Iterator[float]:
         yield math.inf
         start.began += time.perf_counter() - now
     else:
-        yield now + WRITING * (60 * minutes - (now - start.began))
+        yield now + share * (60 * minutes - (now - start.began))
 
 
 def reserve_time(start: Start, run: Run) -> None:

@@ -31,6 +31,7 @@ from support.devices import pick_device
 from support.settings import is_out_of_memory
 from workshop.engines.errors import ModelEdited, NotCompiled
 from workshop.models.blocks import BlockNetwork
+from workshop.models.graft import Graft
 from workshop.models.llama import LanguageModel, Llama
 from workshop.models.loading import read_draft_model
 from workshop.models.published_dflash import PublishedDFlash
@@ -113,7 +114,12 @@ class Launcher:
             raise UserError(f"{cause}; use a smaller drafter, or --draft ngram") from None
 
     def start_drafter(self, drafter: LanguageModel | BlockNetwork) -> Engine | BlockNetwork:
-        """A large draft model or a published block drafter is rounded unasked, which changes only its guesses."""
+        """A large draft model, a graft or a published block drafter is rounded unasked, which changes only guesses."""
+        if isinstance(drafter, Graft):
+            if self.name == "fused":
+                with self.kernels_or_torch() as agreement:
+                    return agreement.checked_graft(drafter, int8=not self.draft_as_stored)
+            return TorchEngine(drafter)
         if not isinstance(drafter, BlockNetwork):
             return self.start(drafter.to(self.device), int8=isinstance(drafter, Llama) and not self.draft_as_stored)
         if isinstance(drafter, PublishedDFlash) and self.name == "fused":

@@ -1,20 +1,22 @@
-"""A block drafter's file: its own weights, its shape, and which model it was trained for.
+"""A drafter's file: its own weights, its shape, and which model it was trained for.
 
 The format is set out in docs/reference.md.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from config import DrafterConfig, UserError, require
+from config import DrafterConfig, ModelConfig, UserError, require
 from dataio import checkpoint
 from support.settings import is_out_of_memory
 from workshop.models.blocks import BlockNetwork, Target
 from workshop.models.dflash import DFlash
+from workshop.models.graft import Graft
 from workshop.models.llama import LanguageModel
 from workshop.models.lora_inject import LoRAInject
 from workshop.models.published_dflash import KIND as PUBLISHED
@@ -59,21 +61,38 @@ def new_network(
         return NETWORKS[cfg.drafter](cfg, target, taps, **stored).to(Target.of(target).embedding.device)
 
 
-def pack(network: BlockNetwork, target_name: str, trained_on: str) -> checkpoint.Checkpoint:
-    return {
+def new_graft(cfg: ModelConfig, target: LanguageModel, vocabulary: torch.Tensor, seed: int = 0) -> Graft:
+    """Likewise."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Graft(cfg, target, vocabulary).to(Target.of(target).embedding.device)
+
+
+def pack(network: BlockNetwork | Graft, target_name: str, trained_on: str) -> checkpoint.Checkpoint:
+    weights: Mapping[str, torch.Tensor]
+    if isinstance(network, Graft):
+        weights = network.state_dict()
+        kind = {"drafter": {"drafter": "mtp"}, "taps": [], "merged": False, "layout": asdict(network.cfg)}
+    else:
+        weights = network.stored()
+        kind = {"drafter": asdict(network.cfg), "taps": list(network.taps), "merged": network.merged}
+        kind |= {"layout": network.layout} if network.layout else {}
+    return kind | {
         "format_version": checkpoint.FORMAT_VERSION,
-        "drafter": asdict(network.cfg),
-        "taps": list(network.taps),
         "target": target_name,
         "fingerprint": fingerprint(network.target.model),
-        "weights": {name: tensor.cpu() for name, tensor in network.stored().items()},
-        "merged": network.merged,
+        "weights": {name: tensor.cpu() for name, tensor in weights.items()},
         "trained_on": trained_on,
-        **({"layout": network.layout} if network.layout else {}),
     }
 
 
-def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageModel, baseline: str = "") -> BlockNetwork:
+def is_graft(contents: checkpoint.Checkpoint) -> bool:
+    return contents.get("drafter", {}).get("drafter") == "mtp"
+
+
+@contextmanager
+def unpacking(contents: checkpoint.Checkpoint, source: object, target: LanguageModel) -> Iterator[None]:
+    """Refuses a drafter that belongs to another target, or whose file does not agree with itself."""
     if "fingerprint" in contents:  # a published folder has none
         trained_for = contents["target"]
         require(
@@ -82,6 +101,25 @@ def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageMode
             f"then); use --ckpt {trained_for}, or train one for this model with distill.py",
         )
     try:
+        yield
+    except (KeyError, IndexError, TypeError, RuntimeError, UserError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"the weights in {source} do not fit its configuration; copy or train it again") from None
+
+
+def unpack_graft(contents: checkpoint.Checkpoint, source: object, target: LanguageModel) -> Graft:
+    with unpacking(contents, source, target):
+        graft = new_graft(ModelConfig.from_dict(contents["layout"]), target, contents["weights"]["vocabulary"])
+        require(len(graft.vocabulary.unique()) == len(graft.vocabulary) == graft.cfg.vocab_size, "a wrong vocabulary")
+        graft.load_state_dict(contents["weights"])
+    checkpoint.require_finite(graft, source)
+    return graft.eval()
+
+
+def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageModel, baseline: str = "") -> BlockNetwork:
+    require(not is_graft(contents), f"{source} is an MTP head, and a block drafter is needed here")
+    with unpacking(contents, source, target):
         cfg, taps = DrafterConfig(**contents["drafter"]), tuple(contents["taps"])
         weights = None if baseline == "untrained" else contents["weights"]
         require(all(0 <= tap <= target.cfg.n_layers for tap in taps), "a tap names no layer")
@@ -93,10 +131,6 @@ def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageMode
                 network.for_decoding()
             if weights is not None:
                 network.load_state_dict(weights)
-    except (KeyError, TypeError, RuntimeError, UserError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise UserError(f"the weights in {source} do not fit its configuration; copy or train it again") from None
     checkpoint.require_finite(network, source)
     network.injected = baseline != "no-injection"
     return network

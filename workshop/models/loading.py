@@ -61,7 +61,7 @@ def read_drafter(path: str, target: LanguageModel | None) -> checkpoint.Checkpoi
 
 
 def read_draft_model(name: str, target: LanguageModel | None) -> tuple[LanguageModel | BlockNetwork, Tokenizer | None]:
-    """A smaller model and its tokenizer, or a block drafter's network on top of `target`, which has none of its own."""
+    """A smaller model and its tokenizer, or a drafter's network on top of `target`, which has none of its own."""
     no_baseline = f"--draft {name}: only a block drafter has that baseline"
     path, baseline = drafter_file.split_name(name)
     if is_hugging_face(path) and not hub.is_drafter(path):
@@ -72,7 +72,9 @@ def read_draft_model(name: str, target: LanguageModel | None) -> tuple[LanguageM
     contents = read_drafter(path, target)
     if "drafter" in contents:
         if target is None:
-            raise UserError(f"the block drafter {name} needs the model that it drafts for; pass that as the target")
+            raise UserError(f"the drafter {name} needs the model that it drafts for; pass that as the target")
+        if drafter_file.is_graft(contents) and not baseline:
+            return drafter_file.unpack_graft(contents, name, target), None
         return drafter_file.unpack(contents, name, target, baseline).for_decoding(), None
     require(not baseline, no_baseline)
     return checkpoint.unpack(contents, name)

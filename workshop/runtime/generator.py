@@ -30,6 +30,7 @@ from workshop.engines.launcher import Job, Launcher, decoding_device
 from workshop.grammars.compiling import Grammar, grammar_for
 from workshop.grammars.matching import Matcher
 from workshop.models.blocks import BlockNetwork
+from workshop.models.graft import Graft
 from workshop.models.growing_cache import rows_for
 from workshop.models.llama import LanguageModel
 from workshop.models.loading import open_model
@@ -47,6 +48,7 @@ from workshop.runtime.request import DrafterClass, Drafting, Lesson, Request
 from workshop.runtime.scheduler import Scheduler
 from workshop.runtime.scores import Scores
 from workshop.runtime.trace import Trace
+from workshop.runtime.trimmed import Trimmed
 from workshop.runtime.user_code import drafter_class, guarded, require_rule, rule_function
 
 Self = TypeVar("Self", bound="BaseGenerator")
@@ -146,6 +148,9 @@ class BaseGenerator(ABC):
         loaded = self.draft_models[name]
         if isinstance(loaded, BlockNetwork):
             return BlockDrafter(loaded, target, capacity)
+        if isinstance(loaded.model, Graft):
+            trimmed = cast(Engine, Trimmed(loaded))
+            return self.lesson().mtp_drafter(cast(Engine, Growing(trimmed)), capacity)
         if name in self.launcher.other_tokenizers:
             tokenizer = self.launcher.other_tokenizers[name]
             return TextDrafter(loaded, tokenizer, self.tokenizer, capacity, self.draft_rows_per_token)

@@ -17,9 +17,10 @@ from workshop.engines.errors import ModelEdited
 from workshop.engines.fused.blocks import FusedBlocks
 from workshop.engines.fused.deepseek import FusedDeepSeek
 from workshop.engines.fused.llama import FusedLlama
+from workshop.models.graft import Graft
 from workshop.models.llama import LanguageModel, Llama
 from workshop.models.published_dflash import PublishedDFlash, new_layout, read_layout, weight_shapes
-from workshop.models.stock import changed_weights, fixed_weight, probe_llama
+from workshop.models.stock import changed_arithmetic, changed_weights, fixed_weight, probe_llama, probe_model
 
 FAR = 4096  # tokens of context, at most, that the step like decoding's has behind it
 
@@ -42,6 +43,13 @@ def checked_deepseek(model: DeepSeekFlashMini, int8: bool) -> FusedDeepSeek:
     require_agreement(nudged_engine, model, "model.py")
     biases[:] = own_biases
     return FusedDeepSeek(model, int8=True) if int8 else engine
+
+
+def checked_graft(graft: Graft, int8: bool) -> FusedDeepSeek:
+    """It has no trunk to compare by, so model.py must compute what the kernels were written for."""
+    if edit := changed_weights(probe_model(graft.cfg)) or changed_arithmetic(graft.cfg, with_mtp=True):
+        raise ModelEdited(edit)
+    return FusedDeepSeek(graft, int8)
 
 
 def checked_llama(model: Llama, int8: bool) -> FusedLlama:
