@@ -124,7 +124,7 @@ class MTPDrafter(Drafter):
     """
 
     def __init__(self, engine: Engine, capacity: int) -> None:
-        require(engine.cfg.n_mtp, "--draft mtp needs a model with an MTP head, and this has none; use --draft ngram")
+        require(engine.cfg.n_mtp, "this model has no MTP head; use --draft ngram, or train a drafter with distill.py")
         self.engine = engine
         self.cost = engine.cost(1, mtp=True)  # the time that a draft takes, for the pace
         self.trunk_states: list[States] = []  # one for each token but the newest

@@ -359,7 +359,7 @@ def test_an_answer_cannot_forge_a_turn_in_training():
 def test_distilling_takes_template_options_and_keeps_the_system_message(monkeypatch):
     tokenizer = hub_tokenizer(BY_OPTION + "{% if enable_thinking is false %}quick{% endif %}")
     model = random_llama(tokenizer.vocab_size, max_seq_len=64)
-    monkeypatch.setattr("workshop.distilling.command.open_model", lambda _: (model, tokenizer, {}))
+    monkeypatch.setattr("workshop.distilling.kinds.open_model", lambda _: (model, tokenizer, {}))
     monkeypatch.setattr(distill, "Generator", lambda *_, **__: generator_for(model, tokenizer))
     save("a.jsonl", lines([{"system": "Be", "question": f"Q{n}", "answer": "A"} for n in range(20)]))
     flags = "--ckpt m --drafter dflash --block-size 2 --steps 2 --evals 1 --device cpu"

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from config import SpecConfig
 from decoding.engine import Engine, TorchEngine
@@ -21,7 +22,8 @@ from workshop.checking.verdict import FAIL, INCONCLUSIVE, PASS, Verdict
 from workshop.checking.walker import OWN_RANDOMNESS, Unwalkable, Walker, every_branch
 from workshop.drafters.draft_model import ModelDrafter
 from workshop.models.blocks import BlockNetwork
-from workshop.models.drafter_file import new_network
+from workshop.models.drafter_file import new_graft, new_network
+from workshop.models.graft import Graft, graft_shape
 from workshop.models.stock import tiny_like
 from workshop.runtime.generator import BaseGenerator
 
@@ -215,6 +217,10 @@ def toy_drafter(real: BaseGenerator, name: Any, toy: BaseGenerator) -> Any:
     if isinstance(loaded, BlockNetwork):
         network = new_network(replace(loaded.cfg, draft_layers=1, lora_rank=2), toy.target_model)
         toy.draft_models[name] = network.for_decoding()
+    elif isinstance(loaded.model, Graft):
+        vocabulary = torch.arange(1, VOCABULARY)  # trimmed, as the real one's is
+        graft = new_graft(graft_shape(toy.target_model, len(vocabulary)), toy.target_model, vocabulary)
+        toy.draft_models[name] = TorchEngine(graft)
     elif name in real.launcher.other_tokenizers:
         other = toy.launcher.other_tokenizers[name] = toy_tokenizer("b", "ab", "a")
         toy.draft_models[name] = TorchEngine(random_table(other.vocab_size, seed=2))

@@ -1,4 +1,4 @@
-"""model.py's MTP module, grafted onto a frozen model of the Llama family. docs/12-a-head-for-a-real-model.md explains."""
+"""model.py's MTP module, grafted onto a frozen model of the Llama family. See docs/12-a-real-model.md."""
 
 import torch
 import torch.nn.functional as F

@@ -10,7 +10,7 @@ from workshop.runtime.stand_in import StandIn
 
 
 class Trimmed(StandIn):
-    """Every other token gets a logit of -inf. So q is 0 there, and such a token comes only from the target's own draw."""
+    """Every other token gets a logit of -inf. So its q is 0, and it can come only from the target's own draw."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)

@@ -190,5 +190,5 @@ def test_a_row_of_p_that_is_read_late_still_sees_its_own_history(monkeypatch):
 def test_a_model_without_a_head_drafts_by_lookup():
     generator = generator_for(random_model(ODD, vocab_size=257, n_mtp=0), byte_tokenizer())
     assert complete(generator, "ababab", spec=True, draft_length=2)["drafted"]
-    with pytest.raises(UserError, match="--draft mtp needs a model with an MTP head"):
+    with pytest.raises(UserError, match="this model has no MTP head"):
         generator.stream("a", draft="mtp")

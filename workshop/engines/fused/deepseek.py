@@ -232,8 +232,8 @@ def gather_weights(model: DeepSeekFlashMini, int8: bool = False) -> Weights:
         return MLP(*(matrices(modules, f"{name}.{part}", ndim) for part in MLP._fields))
 
     ranked = layers if cfg.q_rank else []
-    embedding = model.embed.weight.detach()  # a graft's is its target's, and too large to copy
-    table = as_weights(embedding) if embedding.itemsize == 2 else matrices([model], "embed.weight")[0]
+    # A graft has no trunk. Its embedding is its target's, and too large to copy.
+    table = matrices([model], "embed.weight")[0] if model.blocks else as_weights(model.embed.weight)
     return Weights(
         Shape(cfg.n_heads, cfg.kv_rank, cfg.nope_dim, cfg.rope_dim, cfg.v_dim, len(model.blocks), cfg.n_dense_layers,
               cfg.n_active, cfg.n_groups, cfg.n_active_groups, float(cfg.route_scale), float(cfg.norm_eps),
