@@ -4,6 +4,7 @@ The format is set out in docs/reference.md. It holds only tensors and plain valu
 with `weights_only=True`, so loading one never runs code from it.
 """
 
+import hashlib
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,6 +55,20 @@ def pack(model: DeepSeekFlashMini, tokenizer: Tokenizer, prompt: str, trained_on
         **({"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}),
         **extra,
     }
+
+
+def fingerprint(model: Any) -> str:
+    """Of about a thousand numbers from each of the trunk's weights, which is quick at any size.
+
+    It outlasts moving or exporting the model and fitting its MTP head, but not training its trunk.
+    """
+    weights = model.state_dict()
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        if not name.startswith("mtp.") and not name.endswith("rotary_emb.inv_freq"):
+            numbers = weights[name].flatten()
+            digest.update(numbers[:: len(numbers) // 1024 | 1].float().numpy(force=True).astype("<f4").tobytes())
+    return digest.hexdigest()
 
 
 def write(contents: Checkpoint, path: Path) -> None:

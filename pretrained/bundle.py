@@ -23,8 +23,8 @@ def main() -> None:
         checkpoint.write(drafter_file.pack(network.bfloat16(), "bundled", "its target's writing"), drafter_file.BUNDLED)
     else:
         model, tokenizer = checkpoint.unpack(contents, source)
-        contents = checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", checkpoint.BUNDLED_TRAINED_ON)
-        checkpoint.write(contents, checkpoint.BUNDLED)
+        packed = checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", checkpoint.BUNDLED_TRAINED_ON)
+        checkpoint.write(packed | {"ancestors": contents.get("ancestors", [])}, checkpoint.BUNDLED)
 
 
 if __name__ == "__main__":

@@ -98,6 +98,38 @@ def test_a_paused_run_ends_as_it_would_have(commit, kind):
     assert checkpoint.read_any("run/best.pt")["metrics"]["loss"] == losses[-1]
 
 
+def fine_tuned(model, out):
+    train.main(f"--init {model} --data {FILES / 'text.txt'} --steps 2 --evals 1 --device cpu --out {out}".split())
+    return out
+
+
+def test_a_drafter_serves_the_fine_tunes_of_its_model_and_can_be_refreshed(capsys):
+    drafter = str(NEWEST_FILES / "lora-inject.pt")
+    fine_tuned(fine_tuned(NEWEST_FILES / "model.pt", "child"), "grandchild")
+    text = f"--data {FILES / 'text.txt'} --steps 1 --stop-at 1 --evals 1 --device cpu"
+    distill.main(f"--ckpt grandchild {text} --out fitted".split())
+    distill.main(f"--ckpt fitted --drafter lora-inject --init {drafter} {text} --out fresh".split())
+    for draft, is_stale in ((drafter, True), ("fresh", False)):
+        capsys.readouterr()
+        meta = Generator.load("fitted", engine="torch", device="cpu").stream(draft=draft, **REQUEST).finish()
+        assert meta["drafted"]
+        assert ("may be accepted less often" in capsys.readouterr().err) == is_stale
+    with pytest.raises(config.UserError, match="trained for other weights"):  # a parent is no fine-tune of its child
+        Generator.load(NEWEST_FILES / "model.pt", engine="torch", device="cpu").stream(draft="fresh", **REQUEST)
+
+
+def test_a_paused_drafter_goes_on_with_its_own_text_once_its_model_is_trained_further():
+    flags = "--drafter dflash --own-tokens 400 --steps 4 --evals 1 --device cpu --out run".split()
+    distill.main([*flags, "--ckpt", str(FILES / "model.pt"), "--stop-at", "1"])
+    paused = checkpoint.read_any("run/last.pt")
+    del paused["training"]["task"]["writer"]  # which the released versions did not record
+    checkpoint.write(paused, Path("run/last.pt"))
+    fine_tuned(FILES / "model.pt", "child")
+    for step in ("2", "3"):
+        distill.main([*flags, "--ckpt", "child", "--resume", "--stop-at", step])
+    assert checkpoint.read_any("run/last.pt")["training"]["position"]["step"] == 3
+
+
 def test_an_interrupted_evaluation_carries_on_and_its_results_keep_their_keys(capsys, monkeypatch):
     monkeypatch.setattr("workshop.evaluation.report.chart", lambda *_: None)
     shutil.copy(LATER_FILES / "chat.pt", ".")

@@ -9,11 +9,14 @@ import torch.nn.functional as F
 
 import distill
 import train
-from config import TrainConfig
+from config import DataConfig, TrainConfig
 from dataio import checkpoint, synthetic
+from dataio.tokens import prepare
+from generate import Generator
 from model import Block
 from training import run
 from training.head_run import unrolled
+from workshop.engines.launcher import Job
 
 from helpers.common import ODD, random_model
 from helpers.edits import QUIET_EDITS, edit_in_place
@@ -65,6 +68,51 @@ def test_a_cap_on_the_logits_is_trained_with(monkeypatch):
     fit("--out capped")
     plain, capped = (checkpoint.read(name)["model"]["head.weight"] for name in ("plain", "capped"))
     assert (plain - capped).abs().max() > 1e-4
+
+
+STUDENTS_EDITS = {
+    "a scaled embedding": ("[F.embedding(tokens, self.embed.weight)]", "[F.embedding(tokens, self.embed.weight) * 4]"),
+    "a new parameter": (
+        *("self.eps = eps\n", "self.eps = eps\n        self.shift = nn.Parameter(torch.zeros(dim))\n"),
+        *("self.weight, self.eps)", "self.weight, self.eps) + self.shift"),
+    ),
+    "QK-norm": ("        q_n, q_r = q.split(", "        q_n, q_r = F.rms_norm(q, q.shape[-1:]).split("),
+    "another activation": QUIET_EDITS["activation"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STUDENTS_EDITS)
+def test_a_students_edit_is_trained_validated_saved_and_decoded_as_written(name, monkeypatch):
+    fit("--out plain")
+    edit_in_place(monkeypatch, *STUDENTS_EDITS[name])
+    fit("--out edited")
+    plain, edited = (checkpoint.read(folder)["model"] for folder in ("plain", "edited"))
+    assert (plain["head.weight"] - edited["head.weight"]).abs().max() > 1e-4
+    assert all(edited[added].any() for added in edited.keys() - plain.keys())
+
+    generator = Generator.load("edited", device="cpu", job=Job(1, 8, prefers_model_py=True))
+    model = generator.target_model
+    data = prepare(DataConfig(data=("stories.txt",)), Path("edited"), generator.tokenizer)
+    data.set_window(model.cfg.max_seq_len)
+    assert train.validate(model, data)["val_loss"] == pytest.approx(last_entry("edited")["val_loss"], abs=1e-5)
+
+    meta = generator.stream([1, 2], temperature=0, max_new_tokens=8, ignore_eos=True, draft_length=2).finish()
+    assert model(torch.tensor([[1, 2, *meta["ids"]]]))[0, 1:-1].argmax(-1).tolist() == meta["ids"]
+
+
+def test_a_z_loss_is_trained_with_and_left_out_of_validation(monkeypatch):
+    fit("--out plain")
+    cross_entropy = train.cross_entropy
+    monkeypatch.setattr(
+        train,
+        "cross_entropy",
+        lambda logits, targets: cross_entropy(logits, targets) + logits.logsumexp(-1).square().mean(),
+    )
+    fit("--out edited")
+    plain, edited = last_entry("plain"), last_entry("edited")
+    assert edited["loss"] > plain["loss"] + 10
+    assert 0 < abs(edited["val_loss"] - plain["val_loss"]) < 2
 
 
 def test_the_unrolled_drafts_follow_an_edit_of_the_embedding_and_the_logits(monkeypatch):

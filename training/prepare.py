@@ -65,6 +65,7 @@ def new_model(
     if choice.tokenizer:  # in the form that a checkpoint keeps
         vocabulary = Tokenizer.from_json(load_tokenizer(choice.tokenizer).to_json(), choice.tokenizer)
     data = start.load_text(model_cfg.max_seq_len, vocabulary, fit_vocab="vocab_size" not in shape)
+    start.settle(ancestors=[])
     torch.manual_seed(cfg.seed)
     return DeepSeekFlashMini(replace(model_cfg, vocab_size=data.tokenizer.vocab_size)), data
 
@@ -77,6 +78,7 @@ def saved_model(start: Start, path: str, changes: dict[str, Any], cfg: TrainConf
     model_cfg = replace(saved_cfg, **changes)
     require_trainable(start, model_cfg, cfg)
     model, tokenizer = checkpoint.unpack(contents, path)
+    start.settle(ancestors=[*contents.get("ancestors", []), checkpoint.fingerprint(model)])  # their drafters still fit
     if model_cfg != saved_cfg:
         torch.manual_seed(cfg.seed)
         model = checkpoint.build_model(model_cfg, with_mtp_modules(contents["model"], saved_cfg, model_cfg.n_mtp), path)

@@ -137,7 +137,8 @@ class Run:
 
     def pack(self) -> checkpoint.Checkpoint:
         assert isinstance(self.model, DeepSeekFlashMini)
-        return checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
+        contents = checkpoint.pack(self.model, self.data.tokenizer, self.data.prompt, self.data.description)
+        return contents | {"ancestors": self.task.get("ancestors", [])}
 
     def save(self, name: str, **extra: object) -> None:
         contents = self.pack()

@@ -18,11 +18,13 @@ def edits_of(exercise):
     return [(side(diff, " -"), side(diff, " +")) for diff in diffs]
 
 
-def edit_in_place(monkeypatch, old, new):
-    """The same as editing the file, for edits of one function or method. It spares starting Python again."""
+def edit_in_place(monkeypatch, *olds_and_news):
+    """The same as editing the file, for edits of functions and methods. It spares starting Python again."""
     source = (ROOT / "model.py").read_text("utf-8")
-    assert source.count(old) == 1, old
-    exec(source.replace(old, new), edited := {"__name__": "edited"})
+    for old, new in zip(olds_and_news[::2], olds_and_news[1::2], strict=True):
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    exec(source, edited := {"__name__": "edited"})
     for name, thing in edited.items():
         if getattr(thing, "__module__", None) == "edited":
             members = vars(thing).items() if isinstance(thing, type) else [(None, thing)]

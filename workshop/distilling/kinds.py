@@ -19,7 +19,7 @@ from config import (
     require,
 )
 from dataio.bpe import Tokenizer
-from dataio.checkpoint import Checkpoint, read_any
+from dataio.checkpoint import Checkpoint, fingerprint, read_any
 from dataio.tokens import Corpus
 from decoding.costs import step_size
 from decoding.engine import TorchEngine
@@ -37,7 +37,7 @@ from workshop.distilling.states import StateFiles
 from workshop.distilling.text import load_text
 from workshop.distilling.time_limit import affordable
 from workshop.engines.launcher import Job, has_numba
-from workshop.models.drafter_file import fingerprint, is_graft, new_graft, new_network, split_name, unpack, unpack_graft
+from workshop.models.drafter_file import is_graft, new_graft, new_network, split_name, unpack, unpack_graft
 from workshop.models.graft import graft_shape
 from workshop.models.llama import LanguageModel, Llama
 from workshop.models.loading import default_model, open_model, read_drafter
@@ -109,7 +109,7 @@ def prepare_head(
     name, model, tokenizer, contents = target
     assert isinstance(model, DeepSeekFlashMini)
     refuse_unused(start.flags, GRAFT_FLAGS, "--drafter mtp on a model with a head of its own")
-    start.settle(unroll=options.unroll, ckpt=name)
+    start.settle(unroll=options.unroll, ckpt=name, ancestors=contents.get("ancestors", []))
     cfg, unroll, window = start.schedule(DISTILLING), start.task["unroll"], model.cfg.max_seq_len
     require(model.cfg.n_mtp, f"{name} has no MTP head to fit; train it with --n-mtp 1, or use --drafter dflash")
     require(model.cfg.n_mtp <= unroll < window, "--unroll must reach every MTP module and fit the context")
@@ -172,7 +172,7 @@ def prepare_block_drafter(
             contents["drafter"] = start.flags.given(DrafterConfig) | {"max_seq_len": window} | contents["drafter"]
         if not start.last:
             require_same(start.flags, contents["drafter"], "with --init")
-        network = unpack(contents, earlier, model, baseline).float()
+        network = unpack(contents, earlier, model, baseline, target.contents.get("ancestors", ())).float()
         shape = network.cfg
     else:
         network = new_network(replace(shape, max_seq_len=window), model, seed=cfg.seed)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from config import DistillConfig, TrainConfig, require
 from dataio.bpe import Tokenizer
+from dataio.checkpoint import fingerprint
 from dataio.tokens import Corpus
 from support.console import note
 from training.start import Start
@@ -15,7 +16,6 @@ from workshop.distilling.states import StateFiles
 from workshop.distilling.time_limit import WRITING, WRITING_WITH_STATES, time_to_write
 from workshop.engines.launcher import Job
 from workshop.evaluation.prompt_sets import Question, load_questions
-from workshop.models.drafter_file import fingerprint
 from workshop.models.llama import LanguageModel
 from workshop.runtime.generator import BaseGenerator
 
@@ -35,7 +35,9 @@ def own_text_file(
     options = start.task.get("template_options", {})
     temperature = start.task["own_temperature"]
     unusual = options if temperature == DistillConfig.own_temperature else options | {"own_temperature": temperature}
-    identity = (fingerprint(model), prompts, start.task["own_tokens"], cfg.seed, window, *unusual.items())
+    # A paused drafter keeps the text that it began with, though its target may have been trained on since.
+    start.settle(writer=start.saved.get("fingerprint") or fingerprint(model))
+    identity = (start.task["writer"], prompts, start.task["own_tokens"], cfg.seed, window, *unusual.items())
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     path = start.out / "tokens" / f"own-{key[:8]}.jsonl"
     n_tokens = start.task.get("written_tokens", start.task["own_tokens"])  # fewer, if --minutes cut the writing short

@@ -12,7 +12,7 @@ once the model's file is edited, and for a `Job` that is too small to repay load
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from threading import RLock
@@ -101,9 +101,11 @@ class Launcher:
         self.target_engine = engine
         return engine
 
-    def open_drafter(self, name: str, tokenizer: Tokenizer, target: LanguageModel) -> Engine | BlockNetwork:
+    def open_drafter(
+        self, name: str, tokenizer: Tokenizer, target: LanguageModel, ancestors: Sequence[str]
+    ) -> Engine | BlockNetwork:
         try:
-            model, own = read_draft_model(name, target)
+            model, own = read_draft_model(name, target, ancestors)
             if own and not own.same_vocabulary(tokenizer):
                 self.other_tokenizers[name] = own
             return self.start_drafter(model)

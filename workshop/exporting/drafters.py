@@ -33,6 +33,7 @@ def merge(ckpt: str | None, draft: str, out: Path) -> None:
     contents = checkpoint.read_any(path)
     has_adapters = contents.get("drafter", {}).get("drafter") == "lora-inject"
     require(has_adapters, f"{draft} is not a LoRA-Inject drafter, so it has no adapters to merge")
-    network = drafter_file.unpack(contents, draft, open_model(ckpt or contents["target"])[0]).for_decoding()
+    target, _, about = open_model(ckpt or contents["target"])
+    network = drafter_file.unpack(contents, draft, target, ancestors=about.get("ancestors", ())).for_decoding()
     with creating(out) as partial:
         checkpoint.write(drafter_file.pack(network, contents["target"], contents.get("trained_on", "")), partial)

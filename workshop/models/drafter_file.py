@@ -3,8 +3,7 @@
 The format is set out in docs/reference.md.
 """
 
-import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +12,8 @@ import torch
 
 from config import DrafterConfig, ModelConfig, UserError, require
 from dataio import checkpoint
+from dataio.checkpoint import fingerprint
+from support.console import note
 from support.settings import is_out_of_memory
 from workshop.models.blocks import BlockNetwork, Target
 from workshop.models.dflash import DFlash
@@ -36,20 +37,6 @@ def split_name(name: str) -> tuple[str, str]:
     path, _, baseline = name.rpartition(":")
     path, baseline = (path, baseline) if baseline in BASELINES else (name, "")
     return str(BUNDLED) if path == "dflash" and not Path(path).exists() else path, baseline
-
-
-def fingerprint(model: LanguageModel) -> str:
-    """Of about a thousand numbers from each of the trunk's weights, which is quick at any size.
-
-    It outlasts moving or exporting the model and fitting its MTP head, but not training its trunk.
-    """
-    weights = model.state_dict()
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        if not name.startswith("mtp.") and not name.endswith("rotary_emb.inv_freq"):
-            numbers = weights[name].flatten()
-            digest.update(numbers[:: len(numbers) // 1024 | 1].float().numpy(force=True).astype("<f4").tobytes())
-    return digest.hexdigest()
 
 
 def new_network(
@@ -91,9 +78,16 @@ def is_graft(contents: checkpoint.Checkpoint) -> bool:
 
 
 @contextmanager
-def unpacking(contents: checkpoint.Checkpoint, source: object, target: LanguageModel) -> Iterator[None]:
-    """Refuses a drafter that belongs to another target, or whose file does not agree with itself."""
-    if "fingerprint" in contents:  # a published folder has none
+def unpacking(
+    contents: checkpoint.Checkpoint, source: object, target: LanguageModel, ancestors: Sequence[str]
+) -> Iterator[None]:
+    """Refuses a damaged drafter, and one that is for neither the target nor its `ancestors`."""
+    if contents.get("fingerprint") in ancestors and contents["fingerprint"] != fingerprint(target):
+        note(
+            f"the drafter {source} was trained for an earlier state of this model, so its drafts may be accepted less "
+            "often; distill.py --init refreshes it"
+        )
+    elif "fingerprint" in contents:  # a published folder has none
         trained_for = contents["target"]
         require(
             contents["fingerprint"] == fingerprint(target),
@@ -109,7 +103,7 @@ def unpacking(contents: checkpoint.Checkpoint, source: object, target: LanguageM
 
 
 def unpack_graft(contents: checkpoint.Checkpoint, source: object, target: LanguageModel) -> Graft:
-    with unpacking(contents, source, target):
+    with unpacking(contents, source, target, ancestors=()):
         graft = new_graft(ModelConfig.from_dict(contents["layout"]), target, contents["weights"]["vocabulary"])
         require(len(graft.vocabulary.unique()) == len(graft.vocabulary) == graft.cfg.vocab_size, "a wrong vocabulary")
         graft.load_state_dict(contents["weights"])
@@ -117,9 +111,15 @@ def unpack_graft(contents: checkpoint.Checkpoint, source: object, target: Langua
     return graft.eval()
 
 
-def unpack(contents: checkpoint.Checkpoint, source: object, target: LanguageModel, baseline: str = "") -> BlockNetwork:
+def unpack(
+    contents: checkpoint.Checkpoint,
+    source: object,
+    target: LanguageModel,
+    baseline: str = "",
+    ancestors: Sequence[str] = (),
+) -> BlockNetwork:
     require(not is_graft(contents), f"{source} is an MTP head, and a block drafter is needed here")
-    with unpacking(contents, source, target):
+    with unpacking(contents, source, target, ancestors):
         cfg, taps = DrafterConfig(**contents["drafter"]), tuple(contents["taps"])
         weights = None if baseline == "untrained" else contents["weights"]
         require(all(0 <= tap <= target.cfg.n_layers for tap in taps), "a tap names no layer")

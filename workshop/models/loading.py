@@ -1,5 +1,6 @@
 """What --ckpt and --draft may name: a checkpoint, a folder, a Hugging Face id, or `bundled`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from config import ModelConfig, UserError, require
@@ -60,7 +61,9 @@ def read_drafter(path: str, target: LanguageModel | None) -> checkpoint.Checkpoi
     return hub.load_drafter(path, target) if target and is_hugging_face(path) else checkpoint.read_any(path)
 
 
-def read_draft_model(name: str, target: LanguageModel | None) -> tuple[LanguageModel | BlockNetwork, Tokenizer | None]:
+def read_draft_model(
+    name: str, target: LanguageModel | None, ancestors: Sequence[str] = ()
+) -> tuple[LanguageModel | BlockNetwork, Tokenizer | None]:
     """A smaller model and its tokenizer, or a drafter's network on top of `target`, which has none of its own."""
     no_baseline = f"--draft {name}: only a block drafter has that baseline"
     path, baseline = drafter_file.split_name(name)
@@ -75,6 +78,6 @@ def read_draft_model(name: str, target: LanguageModel | None) -> tuple[LanguageM
             raise UserError(f"the drafter {name} needs the model that it drafts for; pass that as the target")
         if drafter_file.is_graft(contents) and not baseline:
             return drafter_file.unpack_graft(contents, name, target), None
-        return drafter_file.unpack(contents, name, target, baseline).for_decoding(), None
+        return drafter_file.unpack(contents, name, target, baseline, ancestors).for_decoding(), None
     require(not baseline, no_baseline)
     return checkpoint.unpack(contents, name)

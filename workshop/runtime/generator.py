@@ -144,7 +144,8 @@ class BaseGenerator(ABC):
         require(not hasattr(name, "propose"), "draft takes a drafter's class, as each request needs a new drafter")
         name = str(name)
         if name not in self.draft_models:
-            self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target_model)
+            ancestors = self.checkpoint.get("ancestors", ())
+            self.draft_models[name] = self.launcher.open_drafter(name, self.tokenizer, self.target_model, ancestors)
         loaded = self.draft_models[name]
         if isinstance(loaded, BlockNetwork):
             return BlockDrafter(loaded, target, capacity)

@@ -83,7 +83,9 @@ def test_generate_pys_own_drafter_drafts_as_the_head_was_trained_after_any_rollb
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("as_stored", "tolerance"), [pytest.param(True, 1e-4, marks=pytest.mark.slowest), (False, 0.1)])
+@pytest.mark.parametrize(
+    ("as_stored", "tolerance"), [pytest.param(True, 1e-4, marks=pytest.mark.slowest), (False, 0.1)]
+)
 def test_the_fused_kernels_give_the_q_that_torch_gives(as_stored, tolerance):
     pytest.importorskip("numba")
     target = random_llama(257)
