@@ -342,7 +342,7 @@ class CheckConfig(Settings):
 
 
 DISTILLING = TrainConfig(steps=200, batch_size=4, lr=0.005, adam_lr=0.003, weight_decay=0.0)
-GRAFTING = TrainConfig(steps=1000, batch_size=2, lr=0.02, adam_lr=0.003, decay=0.6)
+GRAFTING = TrainConfig(steps=1000, batch_size=2, lr=0.02, adam_lr=0.003)
 BLOCK_DISTILLING = TrainConfig(steps=1000, batch_size=1, lr=0.01, adam_lr=0.01, weight_decay=0.0, evals=4)
 
 
@@ -355,7 +355,7 @@ class DistillConfig(RunConfig):
     init: str | None = option(None, "train this drafter's file further, in the shape that it has")
     unroll: int = option(3, "mtp: drafts in a row to train for", min=1, max=8)
     draft_vocab: int = option(4096, "mtp, on a Llama-family model: the commonest tokens, which it drafts from", min=2)
-    own_tokens: int = option(200_000, "tokens that the model writes to train on, if there is no --data", min=1)
+    own_tokens: int = option(200_000, "tokens that the model writes, if there is no --data", min=1)
     prompts: str | None = option(None, "a file of prompts, as for evaluate.py, for it to answer as it writes")
     template_option: tuple[str, ...] = option((), "NAME=VALUE for the chat template; repeatable", text=True)
     own_temperature: float = option(SampleConfig.temperature, "of its writing; use the one you will decode at", min=0)

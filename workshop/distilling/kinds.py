@@ -36,6 +36,7 @@ from workshop.distilling.run import DistillingRun
 from workshop.distilling.states import StateFiles
 from workshop.distilling.text import load_text
 from workshop.distilling.time_limit import affordable
+from workshop.distilling.warm_start import warm_start
 from workshop.engines.launcher import Job, has_numba
 from workshop.models.drafter_file import is_graft, new_graft, new_network, split_name, unpack, unpack_graft
 from workshop.models.graft import graft_shape
@@ -128,7 +129,8 @@ def prepare_graft(
     refuse_unused(start.flags, OWN_HEAD_FLAGS, "--drafter mtp on a model of the Llama family")
     settle_target(start, target.name)
     model, tokenizer = target.model.to(start.dist.device), target.tokenizer
-    cfg = start.schedule(GRAFTING)
+    # Muon's own work grows with the cube of the width, so a wider head takes larger batches.
+    cfg = start.schedule(replace(GRAFTING, batch_size=max(GRAFTING.batch_size, model.cfg.dim // 512)))
     start.settle(unroll=options.unroll, draft_vocab=options.draft_vocab)
     start.settle(max_seq_len=start.flags.build(DrafterConfig).max_seq_len)
     window = min(start.task["max_seq_len"], model.cfg.max_seq_len)
@@ -152,6 +154,7 @@ def prepare_graft(
     if graft is None:
         vocabulary = data.commonest(start.task["draft_vocab"])
         graft = new_graft(graft_shape(model, len(vocabulary)), model, vocabulary, cfg.seed)
+        warm_start(graft, data, states, cfg)
     run = start.run(DistillingRun, graft, data, cfg)
     run.start_generator = lambda: as_users_decode(generator_class, model, run)
     objective = GraftLoss(graft, states, start.task["unroll"], cfg)

@@ -18,8 +18,9 @@ from decoding.engine import TorchEngine
 from training.head_run import unrolled
 from workshop.checking.invariants import rounds_of
 from workshop.distilling import states as states_module
-from workshop.distilling.graft_loss import GraftLoss
+from workshop.distilling.graft_loss import GraftLoss, Passages
 from workshop.distilling.states import StateFiles
+from workshop.distilling.warm_start import warm_start
 from workshop.engines import launcher
 from workshop.models import drafter_file
 from workshop.models.graft import graft_shape
@@ -129,6 +130,22 @@ def test_only_the_answer_is_learned_and_each_draft_meets_the_targets_row_for_its
     torch.testing.assert_close(second[0], p[5:11], atol=2e-3, rtol=0)
 
 
+def test_the_warm_start_finds_a_next_state_that_is_linear_in_the_token():
+    target = random_llama(257)
+
+    class Embeddings(StateFiles):
+        def of(self, tokens):
+            return target.norm(target.embed[tokens].float())
+
+    tokens = np.random.default_rng(0).integers(257, size=4000)
+    states = Embeddings(Path("states"), None)
+    graft = graft_on(target)
+    warm_start(graft, Passages(byte_tokenizer(), tokens, tokens, 1, "", "", "", window=40), states, GRAFTING)
+    hidden = states.of(tokens[:9].tolist())[None]
+    guessed, _ = graft.mtp_forward(hidden[:, :-1], torch.tensor(tokens[None, 1:9]))
+    torch.testing.assert_close(guessed, hidden[:, 1:], atol=0.01, rtol=0)
+
+
 def test_states_past_the_bound_on_disk_are_computed_again(monkeypatch):
     monkeypatch.setattr(states_module, "MOST_BYTES", 2 * 24 * 5)
     states = StateFiles(Path("states"), TorchEngine(random_llama(257)))
@@ -137,6 +154,7 @@ def test_states_past_the_bound_on_disk_are_computed_again(monkeypatch):
     assert torch.equal(states.of([1, 2, 3]), first) and torch.equal(states.of([4, 5, 6]), second)
 
 
+@pytest.mark.slow
 def test_the_states_that_were_seen_while_writing_are_the_ones_that_training_reads(monkeypatch):
     """The model writes ASCII alone here, so that its text gives back the very tokens that it wrote."""
     saved()
@@ -192,7 +210,10 @@ def test_a_run_learns_resumes_exactly_and_serves_the_other_scripts(capsys, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", sorted(VARIANTS))
+@pytest.mark.parametrize(
+    "variant",
+    [each if each in ("qwen3", "granite4") else pytest.param(each, marks=pytest.mark.slowest) for each in VARIANTS],
+)
 def test_every_family_takes_a_head(variant):
     saved(variant)
     Path("text.txt").write_text("One and two make three. " * 30)
