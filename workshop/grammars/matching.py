@@ -35,7 +35,7 @@ class Matcher:
         self.tokens: list[int] = []  # those generated
         lead_in = lead_in_after(prompt, cfg, self.tokenizer)
         self.states = [State(lead_in, None if lead_in and lead_in.phase == THINKING else 0)]
-        self.masks: dict[tuple[int, ...], np.ndarray] = {}  # the latest, as drafting and verifying want the same ones
+        self.masks: dict[tuple[int, ...], np.ndarray] = {}  # the latest, in bits; verifying wants those of drafting
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -76,8 +76,8 @@ class Matcher:
         if key not in self.masks:
             if len(self.masks) > MAX_DRAFTS:
                 del self.masks[next(iter(self.masks))]
-            self.masks[key] = self.new_mask()
-        return self.masks[key]
+            self.masks[key] = np.packbits(self.new_mask())
+        return np.unpackbits(self.masks[key], count=self.tokenizer.vocab_size).view(bool)
 
     def new_mask(self) -> np.ndarray:
         lead_in = self.states[-1].lead_in

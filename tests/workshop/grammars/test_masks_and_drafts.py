@@ -350,6 +350,26 @@ def test_auto_sends_forced_drafts_for_as_long_as_verifying_them_pays(draft):
     assert drafts_in_first_round(1e6) == 0
 
 
+def test_auto_judges_a_drafter_by_its_own_drafts_and_goes_on_with_the_forced_ones_once_it_has_given_up():
+    generator = generator_for(constant_table([0.5, 0, 0.5, 0]), TOKENS)
+    always_wrong = saying([2] * 100)
+    always_wrong.cost = 80.0
+    meta, rounds = run(generator, regex="(cccc[ab]){20}", draft=always_wrong)
+    assert meta["text"] == "cccca" * 20
+    assert rounds[0].drafts[:5] == [3, 3, 3, 3, 2] and rounds[-2].drafts == [3, 3, 3, 3]
+
+    request = generator.request([EOS], regex="cccc[ab]c", draft=always_wrong)
+    request.alone().finish()
+    own = request.drafting.pace.pace
+    assert (own.judged, own.accepted) == (1, 0)
+
+
+def test_the_lookup_takes_the_best_of_the_legal_tokens():
+    generator = generator_for(constant_table([0.3, 0.6, 0.1, 0]), TOKENS)
+    request = generator.request([1, 2, 1, 3, 1, 3, 1], regex="[ab]", draft="ngram", draft_length=1)
+    assert request.speculation.draft() == [1, 2]
+
+
 def test_a_prediction_is_drafted_and_changes_no_token():
     text = "The quick brown fox jumps over the lazy dog."
     generator = generator_for(reciting([*BYTES.encode(text), EOS], 257), BYTES)
