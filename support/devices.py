@@ -7,11 +7,11 @@ import os
 import shutil
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import torch
 
+from support.containers import cpu_quota, memory_limit
 from support.settings import UserError, require
 
 
@@ -28,7 +28,15 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
         require(torch.__version__ >= "2.13", f'{cause}; run pip install "torch>=2.13", or use --device cpu')
     if device.type == "cuda":  # cuDNN plans its attention anew for each length, and every decoding step has a new one
         torch.backends.cuda.enable_cudnn_sdp(False)
+    fit_threads()
     return device
+
+
+def fit_threads() -> None:
+    """Torch counts the machine's cores. Threads beyond a container's quota would spend it on waiting for each other."""
+    quota = cpu_quota()
+    if torch.get_num_threads() > quota and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(math.ceil(quota))
 
 
 def safe_keys(queries: torch.Tensor, keys: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
@@ -87,9 +95,7 @@ def require_compiler(flag: str, device: torch.device) -> None:
 
 def memory_bytes() -> float:
     """The machine's memory, or a container's share of it. Infinite where the system does not say."""
-    limits = [math.inf]
+    limits = [memory_limit()]
     with suppress(AttributeError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits)
