@@ -54,7 +54,9 @@ def test_limits(memberships, files, cores, memory, lay_out):
     assert devices.memory_bytes() == min(machine, memory)
 
 
-@pytest.mark.parametrize(("quota", "asked", "threads"), [(10, False, 1), (250, False, 3), (9900, False, 8), (10, True, 8)])
+@pytest.mark.parametrize(
+    ("quota", "asked", "threads"), [(10, False, 1), (250, False, 3), (9900, False, 8), (10, True, 8)]
+)
 def test_threads_keep_to_the_quota_unless_the_user_set_them(quota, asked, threads, lay_out, monkeypatch):
     lay_out("0::/\n", {"cpu.max": f"{quota} 100"})
     counts = [8]

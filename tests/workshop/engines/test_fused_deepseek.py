@@ -77,11 +77,14 @@ def test_blending_at_widths_that_fit_no_tile():
         np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
 
 
-def on_a_grid(rows, groups):
+def on_a_grid(rows, groups, are_tokens=False):
     """Numbers that int8 holds exactly once transformed, with both extremes, and scales that differ by group."""
     whole = torch.randint(-127, 128, (rows, groups, int8.GROUP)).float()
     whole[::3], whole[1::5] = 127, -127
     whole[..., 0] = 127
+    if are_tokens:  # a pair's sum must fit too
+        first, second = whole[..., ::2], whole[..., 1::2]
+        whole[..., 1::2] = (first + second).clamp(-127, 127) - first
     hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(int8.GROUP)] for i in range(int8.GROUP)])
     return (whole * 2.0 ** torch.randint(-4, 4, (*whole.shape[:2], 1)) @ hadamard).flatten(1)
 
@@ -91,15 +94,19 @@ def check_the_integer_product():
     for rows, groups in [(1, 1), (7, 1), (16, 2), (33, 3), (1031, 5)]:
         w = on_a_grid(rows, groups)
         w[rows // 2] = 0
-        for tokens in (1, 2, 9, 50):
-            x = on_a_grid(tokens, groups)
+        for tokens in (*range(1, 10), 50):
+            x = on_a_grid(tokens, groups, are_tokens=True)
             error = product(x, int8.as_int8(w), rows) - x.double() @ w.double().T
             assert (error.abs() <= 1e-6 * (x.abs() @ w.abs().T)).all()
+    spikes = torch.eye(int8.GROUP)[:2] * torch.tensor([[1.0], [-1.0]])[:, None]
+    spikes = spikes.flatten(0, 1)  # which become the largest pairs, of each sign, against the largest weights
+    np.testing.assert_allclose(product(spikes, int8.as_int8(spikes), 4), spikes @ spikes.T, atol=0.02)
     x, w = torch.randn(9, 205), torch.randn(40, 205)
     x[:, ::50], w[:, ::50] = 30 * x[:, ::50], 0  # outliers, which would cost 9% without the transform
     block = product(x, int8.as_int8(w), 40)
     assert 1e-3 < (block - x @ w.T).norm() / block.norm() < 0.04
-    assert torch.equal(block, torch.cat([product(token, int8.as_int8(w), 40) for token in x.split(1)]))
+    for size in range(1, 5):
+        assert torch.equal(block, torch.cat([product(part, int8.as_int8(w), 40) for part in x.split(size)]))
     x[3, 70] = torch.nan
     assert product(x, int8.as_int8(w), 40).isnan().all(1).tolist() == [i == 3 for i in range(9)]
     return hashlib.sha256(block.numpy().tobytes()).hexdigest()

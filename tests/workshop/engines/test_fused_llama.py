@@ -28,17 +28,17 @@ EVERY_FLOAT16 = np.arange(-(2**15), 2**15).astype(np.int16)
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("head_dim", [10, 70])
 def test_a_long_prompt_gives_the_models_logits_and_any_split_gives_the_same_bits(int8, head_dim):
-    model = random_llama(53, max_seq_len=400, head_dim=head_dim)
+    model = random_llama(53, max_seq_len=600, head_dim=head_dim)
     engine = FusedLlama(model, int8)
-    tokens = torch.randint(53, (1, 333))
-    whole = engine.forward_trunk(tokens, engine.new_cache(333))[1]
+    tokens = torch.randint(53, (1, 533))  # three sections of the cache
+    whole = engine.forward_trunk(tokens, engine.new_cache(533))[1]
     exact = model.forward_trunk(tokens)[1]
     assert (whole - exact).norm() / exact.norm() < (0.06 if int8 else 1e-5)
 
-    cache = engine.new_cache(333)
+    cache = engine.new_cache(533)
     assert cache.rows.dtype == (torch.float16 if int8 else torch.float32)
     cache.rows.fill_(torch.nan)  # rows that are not yet written must never count
-    parts = tokens.split([1, 1, 61, 1, 1, 8, 17, 200, 1, 9, 33], dim=1)
+    parts = tokens.split([1, 1, 61, 1, 1, 8, 17, 165, 1, 1, 250, 9, 17], dim=1)
     assert torch.equal(whole, torch.cat([engine.forward_trunk(part, cache)[1] for part in parts], dim=1))
 
 

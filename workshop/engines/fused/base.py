@@ -16,7 +16,7 @@ from decoding.engine import Candidates, Engine, Rows, TopK
 from model import Cache, last_states
 from workshop.engines.fused.integer_simd import multiply_add, pmaddubsw, portable, sdot, vnni
 from workshop.engines.fused.jit import entry_point, inlined, kernel
-from workshop.engines.fused.kernels import as_floats, from_sort_key, multiply, sort_key
+from workshop.engines.fused.kernels import as_floats, from_sort_key, multiply, operand, sort_key
 from workshop.engines.fused.simd import LANES, all_below, load, splat
 from workshop.engines.fused.threads import serve, wake_workers
 
@@ -29,10 +29,10 @@ CACHED = Prices(step=20, token=15, layer=5, reading=3.7e-5, multiplying=2.2e-5)
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
 PER_BYTE = 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 1.15e-5 * 16 / LANES
-# Arm's is an estimate, from its count of instructions.
+# Arm's, and that of AVX-512 without VNNI, are estimates from their counts of instructions.
 PER_INTEGER_PRODUCT = {
     vnni: 0.2e-5 * 16 / LANES,
-    pmaddubsw: 0.5e-5 if LANES == 16 else 0.88e-5,
+    pmaddubsw: 0.35e-5 if LANES == 16 else 0.6e-5,
     sdot: 0.6e-5,
     portable: 4.4e-5,
 }[multiply_add]
@@ -90,7 +90,7 @@ def narrow(rows: Array, row: int, size: int, tokens: Array, best: Array) -> None
 
 @entry_point
 def head_step(x: Array, head: Array, logits: Array, vocab_size: int, tokens: Array, best: Array) -> None:
-    multiply(x, head, logits)
+    multiply(operand(head, x), head, logits)
     for i in range(len(tokens)):
         narrow(logits, i, vocab_size, tokens[i], best[i])
 

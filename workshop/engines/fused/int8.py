@@ -8,13 +8,15 @@ A few activations are a hundred times the others, and would leave the rest of th
 group is first multiplied by a Hadamard matrix H, which spreads an outlier evenly over it. The weights are multiplied
 by H / GROUP, and as H Hᵀ = GROUP · I, the product stays the same.
 
-A matrix is kept in panels of LANES rows, interleaved so that one vector holds four weights of each row. Every
-lane then gathers the sum for one row, and nothing is left to add across lanes. A panel is one row of the array:
+A matrix is kept in panels of PANEL rows, interleaved so that a lane holds four weights of one row. Every lane then
+gathers the sum for its row, and nothing is left to add across lanes. A panel is one row of the array, with a block for
+each group of columns:
 
-    | the matrix's rows, as a float32 | scales [groups, LANES], bfloat16 | weights [columns / 4, LANES, 4] |
+    panel   | the matrix's rows, as a float32, in a cache line | block | block | ...
+    block   | scales [PANEL], bfloat16 | weights [GROUP / 4, PANEL, 4] |
 """
 
-from typing import Any
+from collections import namedtuple
 
 import numpy as np
 import torch
@@ -23,43 +25,47 @@ from numpy import float32 as f32
 from numpy import ndarray as Array
 
 from support.devices import empty_weights
-from workshop.engines.fused.integer_simd import GROUP, TILE, dot, dot_tile, load_group, round_group, round_weights
+from workshop.engines.fused.integer_simd import (
+    AHEAD,
+    BLOCK_BYTES,
+    GROUP,
+    PANEL,
+    SCALE_BYTES,
+    TILE,
+    add_tile,
+    round_group,
+    round_weights,
+)
 from workshop.engines.fused.jit import entry_point, inlined, kernel
 from workshop.engines.fused.simd import (
     LANES,
     LINE,
     as_weights,
-    fma,
     load,
-    load_bfloat16,
     load_float,
-    prefetch_far,
     splat,
     store,
-    times,
 )
-from workshop.engines.fused.threads import task, wake_workers
+from workshop.engines.fused.threads import share_of, task, wake_workers
 
-SCALES_AT = 4  # bytes into a panel
-AHEAD = 6144  # bytes of weights that are asked for before they are needed
+STREAMS = 1 if AHEAD else 3  # panels that are read by turns
 BATCH = 32  # tokens that meet the weights together; their bytes must stay in the second-level cache
 ROUNDING_PARTS = 8
+# Activations. Row group * tokens + token of each array has what `round_group` makes of that token's group.
+Rounded = namedtuple("Rounded", "whole scales starts")
 
 
 @task
 def round_panels(part: int, parts: int, w: Array, out: Array) -> None:
-    groups = w.shape[1] // GROUP
-    weights_at = out.shape[1] - groups * GROUP * LANES
-    for number in range(len(out) * part // parts, len(out) * (part + 1) // parts):
+    for number in share_of(part, parts, len(out)):
         panel = out[number]
-        rows = min(LANES, len(w) - number * LANES)
-        if rows < LANES:
-            panel[SCALES_AT:] = 0
-        for lane in range(rows):
-            for group in range(groups):
-                scale_at = SCALES_AT + 2 * (group * LANES + lane)
-                at = weights_at + group * GROUP * LANES + 4 * lane
-                round_weights(w, number * LANES + lane, group * GROUP, panel, scale_at, at)
+        rows = min(PANEL, len(w) - number * PANEL)
+        if rows < PANEL:
+            panel[:] = 0
+        for row in range(rows):
+            for group in range(w.shape[1] // GROUP):
+                at = LINE + group * BLOCK_BYTES
+                round_weights(w, number * PANEL + row, group * GROUP, panel, at + 2 * row, at + SCALE_BYTES + 4 * row)
 
 
 @entry_point
@@ -70,15 +76,14 @@ def round_matrix(w: Array, out: Array) -> None:
 def as_int8(tensor: torch.Tensor) -> Array:
     """From matrices [..., rows, columns] to their panels, about as fast as memory gives them."""
     *stack, rows, columns = tensor.shape
-    panels = -(-rows // LANES)
+    panels = -(-rows // PANEL)
     groups = -(-columns // GROUP)
-    weights_at = -(-(SCALES_AT + 2 * groups * LANES) // LINE) * LINE
-    out = empty_weights((*stack, panels, weights_at + groups * GROUP * LANES), torch.int8).numpy()
+    out = empty_weights((*stack, panels, LINE + groups * BLOCK_BYTES), torch.int8).numpy()
     w = as_weights(F.pad(tensor.detach(), (0, -columns % GROUP)) if columns % GROUP else tensor)
     for index in np.ndindex(*stack):
         wake_workers()
         round_matrix(w[index], out[index])
-    out[..., :SCALES_AT] = np.array([rows], f32).view(np.int8)
+    out[..., :4] = np.array([rows], f32).view(np.int8)
     return out
 
 
@@ -88,67 +93,61 @@ def count_rows(w: Array) -> int:
 
 
 @task
-def round_tokens(part: int, parts: int, x: Array, whole: Array, scales: Array, totals: Array) -> None:
-    groups, tokens = scales.shape
+def round_tokens(part: int, parts: int, x: Array, out: Rounded) -> None:
+    tokens = len(x)
     padded = np.zeros((1, GROUP), f32)
-    for token in range(tokens * part // parts, tokens * (part + 1) // parts):
-        for group in range(groups):
+    for token in share_of(part, parts, tokens):
+        for group in range((x.shape[1] + GROUP - 1) // GROUP):
             source, row, column = x, token, group * GROUP
             if column + GROUP > x.shape[1]:
                 for k in range(column, x.shape[1]):
                     padded[0, k - column] = x[token, k]
                 source, row, column = padded, 0, 0
-            at = (group * tokens + token) * GROUP
-            scales[group, token], totals[group, token] = round_group(source, row, column, whole, at)
+            index = group * tokens + token
+            out.scales[index], out.starts[index] = round_group(source, row, column, out.whole, index * GROUP)
 
 
 @kernel
-def quantize(x: Array) -> tuple[Array, Array, Array]:
-    """The whole numbers [groups, tokens * GROUP] of x, and what `round_group` returns for each, [groups, tokens]."""
-    tokens = len(x)
-    groups = (x.shape[1] + GROUP - 1) // GROUP
-    whole = np.empty((groups, tokens * GROUP), np.int8)
-    scales = np.empty((groups, tokens), f32)
-    totals = np.empty((groups, tokens), np.int32)
-    round_tokens(tokens // BATCH, (x, whole, scales, totals))
-    return whole, scales, totals
+def quantize(x: Array) -> Rounded:
+    count = len(x) * ((x.shape[1] + GROUP - 1) // GROUP)
+    out = Rounded(np.empty((count, GROUP), np.int8), np.empty(count, f32), np.empty(count, np.int32))
+    round_tokens(len(x) // 16, (x, out))
+    return out
 
 
 @inlined
-def add_scaled(sums: Array, i: int, product: Any, weight_scales: Any, token_scale: float) -> None:
-    store(sums, i, 0, fma(product, times(weight_scales, splat(token_scale)), load(sums, i, 0)))
+def put_panel(out: Array, token: int, row: int, sums: Array, line: int) -> None:
+    if row + PANEL <= out.shape[1]:
+        store(out, token, row, load(sums, line, 0))
+        store(out, token, row + LANES, load(sums, line, LANES))
+    else:
+        for k in range(out.shape[1] - row):
+            out[token, row + k] = sums[line, k]
 
 
 @task
-def integer_matmul(part: int, parts: int, whole: Array, scales: Array, totals: Array, w: Array, out: Array) -> None:
-    """One part of the panels. A group of weights stays in registers while every token meets it."""
-    (groups, tokens), sums = scales.shape, np.empty((BATCH, LANES), f32)
-    weights_at = w.shape[1] - groups * GROUP * LANES
+def integer_matmul(part: int, parts: int, x: Rounded, w: Array, out: Array) -> None:
+    """One part of the panels. A block comes from memory once, and from the cache for a batch's later tiles.
+
+    The panels that take turns lie far apart, so that each continues a long stream, as in kernels.py's `matmul`.
+    """
+    tokens = len(out)
+    groups = (w.shape[1] - LINE) // BLOCK_BYTES
+    apart = (len(w) + STREAMS - 1) // STREAMS
+    sums = np.empty((STREAMS * BATCH, PANEL), f32)
     for first in range(0, tokens, BATCH):
         count = min(BATCH, tokens - first)
-        tiled = count - count % TILE if TILE > 1 else 0
-        for panel in range(len(w) * part // parts, len(w) * (part + 1) // parts):
-            for i in range(count):
-                store(sums, i, 0, splat(f32(0)))
-            for line in range(0, weights_at, LINE):
-                prefetch_far(w, panel + 1, line)
+        for lowest in share_of(part, parts, apart):
+            streams = min(STREAMS, (len(w) - lowest + apart - 1) // apart)
+            for line in range(streams * count):
+                store(sums, line, 0, splat(f32(0)))
+                store(sums, line, LANES, splat(f32(0)))
             for group in range(groups):
-                at = weights_at + group * GROUP * LANES
-                for line in range(0, GROUP * LANES, LINE):
-                    prefetch_far(w, panel, at + line + AHEAD)
-                scale = load_bfloat16(w, panel, SCALES_AT + 2 * group * LANES)
-                for i in range(0, tiled, TILE):
-                    products = dot_tile(whole, group, (first + i) * GROUP, totals, first + i, load_group(w, panel, at))
-                    for j in range(TILE):
-                        add_scaled(sums, i + j, products[j], scale, scales[group, np.uintp(first + i + j)])
-                weights = load_group(w, panel, at)
-                for i in range(tiled, count):
-                    token = np.uintp(first + i)
-                    product = dot(whole, group, (first + i) * GROUP, totals[group, token], weights)
-                    add_scaled(sums, i, product, scale, scales[group, token])
-            for i in range(count):
-                if (panel + 1) * LANES <= out.shape[1]:
-                    store(out, first + i, panel * LANES, load(sums, i, 0))
-                else:
-                    for row in range(panel * LANES, out.shape[1]):
-                        out[first + i, row] = sums[i, row - panel * LANES]
+                at = LINE + group * BLOCK_BYTES
+                for stream in range(streams):
+                    panel = lowest + stream * apart
+                    for i in range(0, count, TILE):
+                        add_tile(w, panel, at, x, group * tokens + first + i, sums, stream * count + i, count - i)
+            for stream in range(streams):
+                for i in range(count):
+                    put_panel(out, first + i, (lowest + stream * apart) * PANEL, sums, stream * count + i)

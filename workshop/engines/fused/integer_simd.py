@@ -1,14 +1,16 @@
 """The integer dot product of int8.py, in the best instructions that this CPU has. Skip it on a first reading.
 
 Each of them multiplies four pairs of bytes and adds the products into one 32-bit lane. All give the same sums.
+The functions that take a `builder` run while a kernel is compiled, so their loops leave straight code.
 """
 
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 
 from workshop.engines.fused.simd import (
     FEATURES,
@@ -16,35 +18,34 @@ from workshop.engines.fused.simd import (
     FLOATS,
     INT,
     LANES,
+    LINE,
     address,
     call,
     everywhere,
+    fetch,
     shuffle,
-    vector,
     widened,
 )
 
 GROUP = 64  # weights of a row, or activations of a token, that share a scale
+PANEL = 2 * LANES  # rows of weights that are multiplied together
+TILE = 4  # tokens that meet them together. Eight running sums leave AVX2 enough registers for the rest.
+SCALE_BYTES = 2 * PANEL
+BLOCK_BYTES = SCALE_BYTES + GROUP * PANEL
+BYTE, SHORT = ir.IntType(8), ir.IntType(16)
 BYTES, SHORTS, INTS = (ir.VectorType(ir.IntType(bits), LANES * 32 // bits) for bits in (8, 16, 32))
 GROUP_BYTES, GROUP_INTS = (ir.VectorType(ir.IntType(bits), GROUP) for bits in (8, 32))
 
 
 def vnni(builder: Any, sums: Any, w: Any, x: Any) -> Any:
-    """vpdpbusd wants one side unsigned, so it is given w + 128. `dot` takes 128 Σx off again."""
-    unsigned = builder.xor(w, BYTES([-128] * BYTES.count))
-    w, x = (builder.bitcast(side, INTS) for side in (unsigned, x))
+    w, x = (builder.bitcast(side, INTS) for side in (w, x))
     return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, w, x)
 
 
 def pmaddubsw(builder: Any, sums: Any, w: Any, x: Any) -> Any:
-    """Here w + 128 would overflow the 16-bit sums of pairs, so the sign of w moves over to x."""
-    negative = builder.icmp_signed("<", w, BYTES(None))
-    magnitude = builder.select(negative, builder.neg(w), w)
-    if LANES == 16:
-        x, names = builder.select(negative, builder.neg(x), x), ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-    else:
-        x, names = call(builder, "llvm.x86.avx2.psign.b", BYTES, x, w), ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    pairs = call(builder, f"llvm.x86.{names[0]}", SHORTS, magnitude, x)
+    """It adds pairs of products in 16 bits. They fit, as `round_group` keeps the sum of a pair of x within ±128."""
+    names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    pairs = call(builder, f"llvm.x86.{names[0]}", SHORTS, w, x)
     return builder.add(sums, call(builder, f"llvm.x86.{names[1]}", INTS, pairs, SHORTS([1] * SHORTS.count)))
 
 
@@ -84,84 +85,117 @@ def best_instruction(features: str) -> Any:
 
 
 multiply_add = best_instruction(FEATURES)
-# Tokens that each vector of weights serves at once. Their sums do not wait for each other, which keeps x86 busy.
-TILE = 1 if multiply_add in (sdot, portable) else LANES // 2
+# x86 wants one side unsigned, so there a weight is stored as w + 128, and each sum starts from -128 Σx.
+OFFSET = 128 if multiply_add in (vnni, pmaddubsw) else 0
+# Bytes of weights that are asked for before they are needed. That pays on the CPUs with VNNI or AVX-512 that have been
+# timed. A Zen 3 reads a third faster if it is left to guess, and is given several streams.
+AHEAD = 6144 if LANES == 16 or multiply_add is vnni else 0
 
 
-class BytesType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(f"int8x{BYTES.count}")
+def in_order(builder: Any, sums: Any) -> Any:
+    """An empty instruction keeps the compiler from reordering the additions, which would spill registers."""
+    if multiply_add is not pmaddubsw:
+        return sums
+    return builder.asm(ir.FunctionType(INTS, [INTS]), "", "=v,0", [sums], side_effect=False)
 
 
-@register_model(BytesType)
-class BytesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, BYTES)
+def element(builder: Any, first: Any, kind: Any, i: int) -> Any:
+    """The address of item i, if items of this kind begin at `first`."""
+    return builder.gep(builder.bitcast(first, kind.as_pointer()), [INT(i)])
+
+
+def read(builder: Any, first: Any, kind: Any, i: int) -> Any:
+    return builder.load(element(builder, first, kind, i), align=1)
+
+
+def integer_sums(builder: Any, block: Any, whole: Any, starts: Any, tokens: int, prefetches: bool) -> list[list[Any]]:
+    """For each token, the two vectors of its products with the block's rows."""
+    weights = element(builder, block, BYTE, SCALE_BYTES)
+    firsts = [
+        everywhere(builder, read(builder, starts, INT, token)) if OFFSET else INTS(None) for token in range(tokens)
+    ]
+    sums = [[first, first] for first in firsts]
+    steps = GROUP // 4
+    lines = range(AHEAD, AHEAD + BLOCK_BYTES, LINE) if prefetches else range(0)
+    for step in range(steps):
+        for line in lines[len(lines) * step // steps : len(lines) * (step + 1) // steps]:  # a burst would stall
+            fetch(builder, element(builder, block, BYTE, line), locality=2)
+        halves = [read(builder, weights, BYTES, 2 * step + half) for half in range(2)]
+        for token in range(tokens):
+            x = builder.bitcast(everywhere(builder, read(builder, whole, INT, token * steps + step)), BYTES)
+            for half, w in enumerate(halves):
+                sums[token][half] = in_order(builder, multiply_add(builder, sums[token][half], w, x))
+    return sums
+
+
+def add_scaled(builder: Any, products: list[list[Any]], block: Any, token_scales: Any, sums: Any) -> None:
+    """sums[token, row] += products[token][row] · the row's scale · the token's scale"""
+    row_scales = [widened(builder, element(builder, block, SHORT, at), types.uint16, LANES) for at in (0, LANES)]
+    for token, halves in enumerate(products):
+        token_scale = everywhere(builder, read(builder, token_scales, FLOAT, token))
+        for half, product in enumerate(halves):
+            place = element(builder, sums, FLOATS, 2 * token + half)
+            scale = builder.fmul(row_scales[half], token_scale)
+            terms = builder.sitofp(product, FLOATS), scale, builder.load(place, align=4)
+            builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *terms), place, align=4)
 
 
 @intrinsic
-def load_group(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """One group of LANES weight rows, as vectors that each hold four weights of every row."""
-    group = types.UniTuple(BytesType(), GROUP // 4)
+def add_tile(typing: Any, w: Any, panel: Any, at: Any, x: Any, index: Any, sums: Any, line: Any, left: Any) -> Any:
+    """Add to sums[line:] the products of the block at w[panel, at] and up to TILE of x's `left` groups from `index`.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.bitcast(address(context, builder, signature, args), BYTES.as_pointer())
-        vectors = [builder.load(builder.gep(first, [INT(i)]), align=1) for i in range(group.count)]
-        return context.make_tuple(builder, group, vectors)
+    Each size of tile has its own code. A block's last tile also asks for the weights that come AHEAD bytes later.
+    """
 
-    return group(matrix, row, column), emit
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row_of(kind: Any, array: Any, row: Any) -> Any:
+            indices = [row, row.type(0)][: kind.ndim]
+            return cgutils.get_item_pointer(
+                context, builder, kind, context.make_array(kind)(context, builder, array), indices
+            )
 
+        block = address(context, builder, signature, args)
+        whole, scales, starts = (
+            row_of(*each, args[4]) for each in zip(x, cgutils.unpack_tuple(builder, args[3]), strict=True)
+        )
+        first_sum = row_of(sums, args[5], args[6])
+        end = builder.append_basic_block()
 
-def first_sums(builder: Any, total: Any) -> Any:
-    """They start from what `vnni` adds in excess, negated."""
-    return everywhere(builder, total) if multiply_add is vnni else INTS(None)
+        def case(tokens: int, prefetches: bool) -> Any:
+            with builder.goto_block(label := builder.append_basic_block()):
+                products = integer_sums(builder, block, whole, starts, tokens, prefetches)
+                add_scaled(builder, products, block, scales, first_sum)
+                builder.branch(end)
+            return label
 
+        switch = builder.switch(args[7], case(TILE, prefetches=False))
+        for tokens in range(1, TILE + 1 if AHEAD else TILE):
+            switch.add_case(tokens, case(tokens, prefetches=AHEAD > 0))
+        builder.position_at_end(end)
 
-@intrinsic
-def dot(typing: Any, matrix: Any, row: Any, column: Any, total: Any, group: Any) -> Any:
-    """The products of each row in `group` with the GROUP bytes at matrix[row, column], whose `total` is -128 Σx."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        fours = builder.bitcast(address(context, builder, signature, args), INT.as_pointer())
-        sums = [first_sums(builder, args[3]), INTS(None)]  # two of them, as each step must wait for the one before it
-        for i, w in enumerate(cgutils.unpack_tuple(builder, args[4])):
-            x = everywhere(builder, builder.load(builder.gep(fours, [INT(i)]), align=1))
-            sums[i % 2] = multiply_add(builder, sums[i % 2], w, builder.bitcast(x, BYTES))
-        return builder.sitofp(builder.add(*sums), FLOATS)
-
-    return vector(matrix, row, column, types.int32, group), emit
-
-
-@intrinsic
-def dot_tile(typing: Any, matrix: Any, row: Any, column: Any, totals: Any, token: Any, group: Any) -> Any:
-    """`dot` for TILE tokens that follow each other in `matrix`, and whose totals begin at totals[row, token]."""
-    result = types.UniTuple(vector, TILE)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        fours = builder.bitcast(address(context, builder, signature, args), INT.as_pointer())
-        first_total = address(context, builder, types.void(totals, row, token), (args[3], args[1], args[4]))
-        sums = [first_sums(builder, builder.load(builder.gep(first_total, [INT(i)]))) for i in range(TILE)]
-        for i, w in enumerate(cgutils.unpack_tuple(builder, args[5]) if TILE > 1 else ()):
-            for j in range(TILE):
-                x = everywhere(builder, builder.load(builder.gep(fours, [INT(j * GROUP // 4 + i)]), align=1))
-                added = multiply_add(builder, sums[j], w, builder.bitcast(x, BYTES))
-                # An empty instruction keeps the compiler from reordering the sums, which would spill registers.
-                sums[j] = builder.asm(ir.FunctionType(INTS, [INTS]), "", "=v,0", [added], side_effect=False)
-        return context.make_tuple(builder, result, [builder.sitofp(total, FLOATS) for total in sums])
-
-    return result(matrix, row, column, totals, token, group), emit
+    return types.void(w, panel, at, x, types.intp, sums, types.intp, types.intp), emit
 
 
-def transformed(builder: Any, pointer: Any, dtype: Any) -> tuple[Any, Any]:
-    """The group at `pointer` times int8.py's matrix H, in six steps, and a 127th of its largest magnitude."""
+def neighbours(builder: Any, x: Any, gap: int) -> Any:
+    return shuffle(builder, x, x, [lane ^ gap for lane in range(GROUP)])
+
+
+def transformed(builder: Any, pointer: Any, dtype: Any) -> Any:
+    """The group at `pointer` times int8.py's matrix H, in six steps."""
     x = widened(builder, pointer, dtype, GROUP)
     for gap in (2**stage for stage in range(GROUP.bit_length() - 1)):
         signs = x.type([-1.0 if lane & gap else 1.0 for lane in range(GROUP)])
-        x = builder.fadd(builder.fmul(x, signs), shuffle(builder, x, x, [lane ^ gap for lane in range(GROUP)]))
+        x = builder.fadd(builder.fmul(x, signs), neighbours(builder, x, gap))
+    return x
+
+
+def scale_for(builder: Any, *groups: Any) -> Any:
+    """A 127th of their largest magnitude."""
     # Magnitudes order as their bits do. A NaN is then the largest, and reaches the product through the scale.
-    magnitudes = builder.and_(builder.bitcast(x, GROUP_INTS), GROUP_INTS([0x7FFFFFFF] * GROUP))
-    top = builder.bitcast(call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", INT, magnitudes), FLOAT)
-    return x, builder.fadd(builder.fmul(top, FLOAT(1 / 127)), FLOAT(1e-30))
+    magnitudes = [builder.and_(builder.bitcast(x, GROUP_INTS), GROUP_INTS([0x7FFFFFFF] * GROUP)) for x in groups]
+    larger = reduce(partial(call, builder, f"llvm.umax.v{GROUP}i32", GROUP_INTS), magnitudes)
+    top = builder.bitcast(call(builder, f"llvm.vector.reduce.umax.v{GROUP}i32", INT, larger), FLOAT)
+    return builder.fadd(builder.fmul(top, FLOAT(1 / 127)), FLOAT(1e-30))
 
 
 def rounded(builder: Any, x: Any, scale: Any) -> Any:
@@ -171,26 +205,28 @@ def rounded(builder: Any, x: Any, scale: Any) -> Any:
 
 @intrinsic
 def round_group(typing: Any, floats: Any, row: Any, column: Any, whole: Any, at: Any) -> Any:
-    """Transform and round the group at floats[row, column] into whole.flat[at]. Returns its scale and -128 Σx."""
+    """Transform and round the group at floats[row, column] into whole.flat[at]. Returns its scale and -OFFSET Σx."""
     result = types.Tuple((types.float32, types.int32))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        x, scale = transformed(builder, address(context, builder, signature, args), floats.dtype)
+        x = transformed(builder, address(context, builder, signature, args), floats.dtype)
+        scale = scale_for(builder, x, builder.fadd(x, neighbours(builder, x, 1)))  # see `pmaddubsw`
         numbers = rounded(builder, x, scale)
         first = builder.gep(context.make_array(whole)(context, builder, args[3]).data, [args[4]])
         builder.store(builder.trunc(numbers, GROUP_BYTES), builder.bitcast(first, GROUP_BYTES.as_pointer()), align=1)
         total = call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", INT, numbers)
-        return context.make_tuple(builder, result, [scale, builder.mul(total, INT(-128))])
+        return context.make_tuple(builder, result, [scale, builder.mul(total, INT(-OFFSET))])
 
     return result(floats, row, column, whole, types.intp), emit
 
 
 @intrinsic
 def round_weights(typing: Any, matrix: Any, row: Any, column: Any, panel: Any, scale_at: Any, at: Any) -> Any:
-    """Likewise for weights. They go to every LANES-th four bytes from panel[at], and their scale to panel[scale_at]."""
+    """Likewise for weights. They go to every PANEL-th four bytes from panel[at], and their scale to panel[scale_at]."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        x, exact = transformed(builder, address(context, builder, signature, args), matrix.dtype)
+        x = transformed(builder, address(context, builder, signature, args), matrix.dtype)
+        exact = scale_for(builder, x)
         # The nearest bfloat16 is at most a 257th lower, so the largest weight still rounds to 127.
         is_nan = builder.fcmp_unordered("uno", exact, exact)
         nearest = builder.and_(builder.add(builder.bitcast(exact, INT), INT(0x8000)), INT(-0x10000))
@@ -199,9 +235,10 @@ def round_weights(typing: Any, matrix: Any, row: Any, column: Any, panel: Any, s
         kept = builder.lshr(builder.bitcast(builder.fmul(scale, FLOAT(1 / GROUP)), INT), INT(16))
         short = ir.IntType(16)
         builder.store(builder.trunc(kept, short), builder.bitcast(builder.gep(bytes_at, [args[4]]), short.as_pointer()))
-        fours = builder.bitcast(builder.trunc(rounded(builder, x, scale), GROUP_BYTES), ir.VectorType(INT, GROUP // 4))
+        numbers = builder.add(rounded(builder, x, scale), GROUP_INTS([OFFSET] * GROUP))
+        fours = builder.bitcast(builder.trunc(numbers, GROUP_BYTES), ir.VectorType(INT, GROUP // 4))
         first = builder.bitcast(builder.gep(bytes_at, [args[5]]), INT.as_pointer())
         for i in range(GROUP // 4):
-            builder.store(builder.extract_element(fours, INT(i)), builder.gep(first, [INT(i * LANES)]), align=1)
+            builder.store(builder.extract_element(fours, INT(i)), builder.gep(first, [INT(i * PANEL)]), align=1)
 
     return types.void(matrix, row, column, panel, types.intp, types.intp), emit

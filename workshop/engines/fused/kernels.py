@@ -32,11 +32,12 @@ from workshop.engines.fused.simd import (
     store,
     totals,
 )
-from workshop.engines.fused.threads import task
+from workshop.engines.fused.threads import THREADS, board, task
 
 UNROLL = 64  # columns in one turn of a tile's loop
 PART_WORK = 2**17  # weights times tokens, below which a part costs more to hand out than it saves
-MOST_PARTS = 24
+LONG_PART = 2**21  # a thread gets several parts, to even out the shares, only if each repays its reading's cold start
+MOST_PARTS_EACH = 4
 AHEAD = 384  # bytes of weights that are asked for before they are needed
 ROWS_AHEAD = 32  # likewise, in `blend`
 L2_FLOATS = 2**16  # activations that stay in the second-level cache while the weights stream past
@@ -78,13 +79,14 @@ def tile(x: Array, w: Array, out: Array, token: int, rows: Any, n: int) -> None:
     tokens, zero = (token, token + min(1, n - 1), token + min(2, n - 1), token + n - 1), splat(f32(0))
     zeros, width, size = (zero, zero, zero), x.shape[1], item_size(w)
     sums = zeros, zeros, zeros, zeros
+    ahead = (AHEAD if len(x) <= 4 else 3 * AHEAD) // size  # further, to keep memory busy during a row's later tiles
     for first in range(0, width - UNROLL + 1, UNROLL):
         for vector in range(UNROLL // LANES):
             at = first + vector * LANES
             if vector * LANES * size % LINE == 0:
-                prefetch(w, rows[0], at + AHEAD // size)
-                prefetch(w, rows[1], at + AHEAD // size)
-                prefetch(w, rows[2], at + AHEAD // size)
+                prefetch(w, rows[0], at + ahead)
+                prefetch(w, rows[1], at + ahead)
+                prefetch(w, rows[2], at + ahead)
             sums = advance(sums, x, tokens, at, w, rows)
     for at in range(width - width % UNROLL, width - LANES + 1, LANES):
         sums = advance(sums, x, tokens, at, w, rows)
@@ -153,24 +155,34 @@ def by_type(dtype: Any, for_it: Any, otherwise: Any) -> Any:
 
 
 outputs = by_type(np.int8, lambda w: count_rows(w), otherwise=lambda w: len(w))
+operand = by_type(np.int8, lambda w, x: quantize(x), otherwise=lambda w, x: x)  # x, as weights like w take it
 product = by_type(
     np.int8,
-    lambda w, x, out, parts: integer_matmul(parts, quantize(x) + (w, out)),
+    lambda w, x, out, parts: integer_matmul(parts, (x, w, out)),
     otherwise=lambda w, x, out, parts: matmul(parts, (x, w, out)),
 )
 
 
 @spliced
-def multiply(x: Array, w: Array, out: Array) -> None:
-    """out = x @ w.T, with the weight rows shared among the cores if there are enough of them."""
-    product(w, x, out, min(MOST_PARTS, len(x) * w.size // PART_WORK))
+def multiply(x: Any, w: Array, out: Array) -> None:
+    """out = x @ w.T for an `operand` x, with the weight rows shared among the cores if there are enough of them."""
+    work = len(out) * w.size
+    threads = max(1, board()[THREADS])
+    parts_each = max(1, min(MOST_PARTS_EACH, work // (threads * LONG_PART)))
+    product(w, x, out, min(threads * parts_each, work // PART_WORK))
+
+
+@kernel
+def multiplied(x: Any, tokens: int, w: Array) -> Array:
+    """`linear` for an `operand`, which several matrices may share."""
+    out = np.empty((tokens, outputs(w)), f32)
+    multiply(x, w, out)
+    return out
 
 
 @kernel
 def linear(x: Array, w: Array) -> Array:
-    out = np.empty((len(x), outputs(w)), f32)
-    multiply(x, w, out)
-    return out
+    return multiplied(operand(w, x), len(x), w)
 
 
 @inlined
@@ -198,8 +210,10 @@ def blend_columns(shares: Array, count: int, rows: Array, k: int, out: Array, at
     lines = len(shares)
     for line in range(0, lines - 2, 3):
         blend_tile(shares, count, rows, k, out, at, line, 3)
-    for line in range(lines - lines % 3, lines):
-        blend_tile(shares, count, rows, k, out, at, line, 1)
+    if lines % 3 == 2:
+        blend_tile(shares, count, rows, k, out, at, lines - 2, 2)
+    elif lines % 3 == 1:
+        blend_tile(shares, count, rows, k, out, at, lines - 1, 1)
 
 
 @kernel
@@ -338,11 +352,12 @@ def largest(values: Array) -> Any:
 
 
 @kernel
-def softmax(scores: Array, seen: int, scale: Any) -> None:
-    """In place, over the first `seen` scores. The others become 0."""
+def softmax(scores: Array, seen: int, scale: Any) -> Any:
+    """In place, over the first `seen` scores. The others become 0. Returns the log of the sum that it divided by."""
     top, total = largest(scores[:seen]), f32(0)
     for t in range(seen):
         scores[t] = exp((scores[t] - top) * scale)
         total += scores[t]
     for t in range(len(scores)):
         scores[t] = scores[t] / total if t < seen else f32(0)
+    return top * scale + np.log(total)

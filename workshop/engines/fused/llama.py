@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import carray
 from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
@@ -21,28 +20,26 @@ from decoding.engine import Pass, Rows, States, Step, TopK
 from model import Cache
 from support.console import progress_bar
 from support.devices import empty_weights, keep_freed_memory
-from workshop.engines.fused.attention import attend_cached, cache_head
+from workshop.engines.fused.attention import COUNT, FIRST, START, Heads, attention, cached
 from workshop.engines.fused.base import Fused
 from workshop.engines.fused.int8 import as_int8
-from workshop.engines.fused.jit import Held, entry_point, inlined, kernel, pointer_at
-from workshop.engines.fused.kernels import as_floats, columns, embed, gated, linear, paste, rms_norm, rotate
+from workshop.engines.fused.jit import Held, entry_point, kernel
+from workshop.engines.fused.kernels import as_floats, embed, gated, linear, multiplied, operand, paste, rms_norm
 from workshop.engines.fused.simd import as_weights
-from workshop.engines.fused.threads import task, wake_workers
+from workshop.engines.fused.threads import share_of, task, wake_workers
 from workshop.models.llama import Llama, LlamaConfig
 
 Projection = namedtuple("Projection", "weight bias norm")  # the last two are empty where a model has none
 Layer = namedtuple("Layer", "attn_norm q k v o mlp_norm gate up down attention_scale residual_multiplier")
 CHUNK = 256  # tokens of a prompt read at a time, which bounds the memory for activations
 PATIENCE = 1  # seconds before a progress bar appears
-MOST_ATTENTION_PARTS = 32
-# A row of `spans` is one sequence: where its cache lies, its first new position, and its rows of x.
-ADDRESS, CAPACITY, START, FIRST, COUNT = range(5)
 NO_ROPE = np.empty((0, 0, 2), f32)  # a table with no pairs to rotate
 
 
 @kernel
-def project(x: Array, w: Projection, eps: float) -> Array:
-    out = linear(x, w.weight)
+def project(x: Any, tokens: int, w: Projection, eps: float) -> Array:
+    """Of an `operand`."""
+    out = multiplied(x, tokens, w.weight)
     for i in range(len(out)):
         for k in range(len(w.bias)):
             out[i, k] += w.bias[k]
@@ -56,60 +53,6 @@ def add_scaled(x: Array, change: Array, factor: float) -> None:
     for i in range(len(x)):
         for k in range(x.shape[1]):
             x[i, k] += change[i, k] * f32(factor)
-
-
-@inlined
-def share_of(part: int, parts: int, count: int) -> range:
-    return range(count * part // parts, count * (part + 1) // parts)
-
-
-@kernel
-def cached(k: Array, v: Array, rope: Array, span: Array, layer: int, group: int, head_row: Array) -> Array:
-    """Rotate and cache one sequence's new keys and values of one key head. Returns the layer's cache."""
-    size = len(head_row)
-    mine = slice(span[FIRST], span[FIRST] + span[COUNT])
-    shape = layer + 1, 2, k.shape[1] // size, span[CAPACITY], size
-    rows = carray(pointer_at(span[ADDRESS], head_row), shape)[layer]
-    rotate(k[mine], group * size, 1, size // 2, rope[mine])
-    cache_head(rows[0, group], span[START], k[mine], group * size)
-    cache_head(rows[1, group], span[START], v[mine], group * size)
-    return rows
-
-
-@task
-def attention(
-    part: int,
-    parts: int,
-    q: Array,
-    k: Array,
-    v: Array,
-    rope: Array,
-    spans: Array,
-    layer: int,
-    head_row: Array,
-    causal: bool,
-    scale: float,
-    out: Array,
-) -> None:
-    """For some pairs of a sequence and a key head: cache its keys and values, and attend from its query heads."""
-    size = len(head_row)
-    groups = k.shape[1] // size
-    heads = q.shape[1] // k.shape[1]
-    for pair in share_of(part, parts, len(spans) * groups):
-        span = spans[pair // groups]
-        group = pair % groups
-        s = span[COUNT]
-        mine = slice(span[FIRST], span[FIRST] + s)
-        rows = cached(k, v, rope, span, layer, group, head_row)
-        queries = columns(q[mine], group * heads * size, heads * size)
-        for head in range(heads):
-            rotate(queries, head * size, 1, size // 2, rope[mine])
-        seen = np.empty(s * heads, np.int64)  # line i is a head of token i // heads
-        for line in range(s * heads):
-            seen[line] = span[START] + (line // heads + 1 if causal else s)
-        mixed = np.empty((s * heads, size), f32)
-        attend_cached(queries.reshape(s * heads, size), rows[0, group], rows[1, group], mixed, seen, scale)
-        paste(out[mine], group * heads * size, mixed.reshape(s, heads * size), 0, heads * size)
 
 
 @task
@@ -130,25 +73,24 @@ def layer_step(
 ) -> None:
     """Updates x and this layer's caches in place. Only attention knows which sequence a row of x belongs to."""
     w = held[0]
-    y = rms_norm(x, w.attn_norm, eps)
-    q, k, v = project(y, w.q, eps), project(y, w.k, eps), project(y, w.v, eps)
-    mixed = np.empty_like(q)
-    parts = min(MOST_ATTENTION_PARTS, len(spans) * k.shape[1] // len(head_row))
-    attention(parts, (q, k, v, rope, spans, layer, head_row, causal, w.attention_scale, mixed))
-    add_scaled(x, project(mixed, w.o, eps), w.residual_multiplier)
-    y = rms_norm(x, w.mlp_norm, eps)
-    hidden = linear(y, w.up)
-    gate_tokens(len(x) // 16, (linear(y, w.gate), hidden))
+    y = operand(w.q.weight, rms_norm(x, w.attn_norm, eps))
+    q, k, v = project(y, len(x), w.q, eps), project(y, len(x), w.k, eps), project(y, len(x), w.v, eps)
+    mixed = attention(Heads(q, k, v, rope, layer, head_row), spans, causal, w.attention_scale)
+    add_scaled(x, project(operand(w.o.weight, mixed), len(x), w.o, eps), w.residual_multiplier)
+    y = operand(w.up, rms_norm(x, w.mlp_norm, eps))
+    hidden = multiplied(y, len(x), w.up)
+    gate_tokens(len(x) // 4, (multiplied(y, len(x), w.gate), hidden))
     add_scaled(x, linear(hidden, w.down), w.residual_multiplier)
 
 
 @entry_point
 def cache_step(context: Array, held: Any, eps: float, rope: Array, spans: Array, layer: int, head_row: Array) -> None:
     """Only the caching of `layer_step`, for one sequence. A block drafter's context needs no more."""
-    k = project(context, held[0].k, eps)
-    v = project(context, held[0].v, eps)
+    w = held[0]
+    y = operand(w.k.weight, context)
+    k, v = project(y, len(context), w.k, eps), project(y, len(context), w.v, eps)
     for group in range(k.shape[1] // len(head_row)):
-        cached(k, v, rope, spans[0], layer, group, head_row)
+        cached(Heads(k, k, v, rope, layer, head_row), spans[0], group, 0, len(context))
 
 
 @entry_point

@@ -180,11 +180,15 @@ def transpose(typing: Any, matrix: Any, row: Any, column: Any, out: Any, out_row
     return types.void(matrix, types.intp, types.intp, out, types.intp, types.intp), emit
 
 
+def fetch(builder: Any, pointer: Any, locality: int) -> None:
+    first_byte = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), first_byte, INT(0), INT(locality), INT(1))
+
+
 def prefetching(locality: int) -> Any:
     def define(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(locality), INT(1))
+            fetch(builder, address(context, builder, signature, args), locality)
 
         return types.void(matrix, row, column), emit
 

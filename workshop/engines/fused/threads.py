@@ -75,6 +75,11 @@ def wait_for(words: Any, index: int, value: int, most_yields: int) -> bool:
     return False
 
 
+@inlined
+def share_of(part: int, parts: int, count: int) -> range:
+    return range(count * part // parts, count * (part + 1) // parts)
+
+
 def overload_of(function: Any, kinds: tuple[Any, ...]) -> Any:
     function.compile(kinds)
     return function.overloads[kinds]
