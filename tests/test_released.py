@@ -15,6 +15,7 @@ import torch
 import config
 import distill
 import evaluate
+import export
 import generate
 import train
 from dataio import checkpoint
@@ -116,6 +117,9 @@ def test_a_drafter_serves_the_fine_tunes_of_its_model_and_can_be_refreshed(capsy
         assert ("may be accepted less often" in capsys.readouterr().err) == is_stale
     with pytest.raises(config.UserError, match="trained for other weights"):  # a parent is no fine-tune of its child
         Generator.load(NEWEST_FILES / "model.pt", engine="torch", device="cpu").stream(draft="fresh", **REQUEST)
+    export.main(["--ckpt", "fitted", "--draft", drafter, "--format", "merged", "--out", "merged.pt"])
+    with pytest.raises(config.UserError, match="use --ckpt fitted"):  # whose weights the adapters were merged with
+        Generator.load(NEWEST_FILES / "model.pt", engine="torch", device="cpu").stream(draft="merged.pt", **REQUEST)
 
 
 def test_a_paused_drafter_goes_on_with_its_own_text_once_its_model_is_trained_further():

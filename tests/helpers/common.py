@@ -19,11 +19,13 @@ from decoding.interfaces import one_hot
 from generate import Generator
 from model import DeepSeekFlashMini
 from workshop.checking.toys import TableModel
-from workshop.models.drafter_file import new_network
+from workshop.models.drafter_file import new_graft, new_network
+from workshop.models.graft import graft_shape
 from workshop.models.llama import Llama, LlamaConfig
 
 ROOT = Path(__file__).resolve().parents[2]
 EOS = 0
+SOME_BYTES = range(1, 257, 2)
 ENGINES = ["torch", pytest.param("fused", marks=pytest.mark.slow)]
 
 # No two sizes are equal, so a mix-up between them cannot go unnoticed.
@@ -76,6 +78,11 @@ def block_network(kind, target, **options):
     for weight in network.parameters():
         weight.data += 0.15 * torch.randn(weight.shape, generator=rng).to(weight.device)
     return network
+
+
+def graft_on(target, vocabulary=SOME_BYTES):
+    """An untrained MTP head, which drafts only these tokens."""
+    return new_graft(graft_shape(target, len(vocabulary)), target, torch.tensor(vocabulary)).eval()
 
 
 @cache

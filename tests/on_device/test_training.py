@@ -33,6 +33,7 @@ RUNS = {
     "dflash": (distill, "ours", f"--ckpt model --drafter dflash {BLOCKS} {CONVERSATIONS}"),
     "lora-inject": (distill, "ours", f"--ckpt model --drafter lora-inject {BLOCKS} {STORIES}"),
     "published": (distill, "llama-float32", f"--ckpt model --drafter dflash-published {BLOCKS} {STORIES}"),
+    "graft": (distill, "llama-float32", f"--ckpt model --max-seq-len 48 {CONVERSATIONS}"),
 }
 
 
@@ -131,6 +132,13 @@ def test_a_block_drafter_learns_from_the_models_own_text_and_is_exported(family,
     if format:
         export.main(f"--draft run --format {format} --out exported".split())
     assert_drafts("exported" if format else "run", kind, exactly=family in FLOAT32)
+
+
+def test_a_grafted_head_learns_from_the_own_text_of_a_model_in_16_bits(kind):
+    write_model("llama-bfloat16")
+    Path("prompts.txt").write_text("Why?\nHow?\n")
+    fit(distill, f"--ckpt model --max-seq-len 48 --prompts prompts.txt --own-tokens 60 {SHORT} --out run", kind)
+    assert_drafts("run", kind, exactly=False)
 
 
 def test_a_published_drafter_in_16_bits_drafts_and_is_trained_further(kind):

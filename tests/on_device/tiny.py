@@ -13,7 +13,7 @@ from workshop.models import drafter_file
 from workshop.models.llama import LlamaConfig
 from workshop.models.loading import open_model
 
-from helpers.common import ODD, block_network, byte_tokenizer, random_model
+from helpers.common import ODD, block_network, byte_tokenizer, graft_on, random_model
 from standin import counting
 
 FLOAT32, SIXTEEN_BITS = ["ours", "llama-float32"], ["llama-bfloat16", "llama-float16"]
@@ -70,7 +70,8 @@ def write_drafter(drafter, family):
     if drafter == "script":
         Path("echo.py").write_text(USERS_DRAFTER)
         return "echo.py"
-    network = block_network(drafter, open_model("model")[0])
+    target = open_model("model")[0]
+    network = graft_on(target) if drafter == "graft" else block_network(drafter, target)
     checkpoint.write(drafter_file.pack(network, "model", "nothing"), Path("drafter.pt"))
     return "drafter.pt"
 
@@ -81,7 +82,7 @@ def pairings(families):
     return [
         (family, drafter)
         for family in families
-        for drafter in [*drafters, "mtp" if family == "ours" else "dflash-published"]
+        for drafter in drafters + (["mtp"] if family == "ours" else ["dflash-published", "graft"])
     ]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ class StateFiles:
 
     def of(self, tokens: list[int]) -> Tensor:
         """[s, d], on the CPU."""
-        if self.path(tokens).exists():
+        with suppress(FileNotFoundError, EOFError, ValueError):  # a damaged file is as good as none
             return torch.from_numpy(np.load(self.path(tokens))).float()
         hidden = self.teacher.step(tokens, self.teacher.new_cache(len(tokens)), 0).hidden
         return self.keep(tokens, torch.as_tensor(hidden)[0]).float()

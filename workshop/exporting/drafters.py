@@ -17,6 +17,7 @@ def publish(ckpt: str | None, draft: str, out: Path) -> None:
     path, baseline = drafter_file.split_name(draft)
     require(not baseline, f"a baseline cannot be exported; give --draft {path}")
     contents = checkpoint.read_any(path)
+    require(not drafter_file.is_graft(contents), f"{draft} is an MTP head, which only this project's --draft can use")
     remedy = "for a LoRA-Inject drafter give --format merged, or train one with distill.py --drafter dflash-published"
     require("layout" in contents, f"{draft} does not have the published architecture; {remedy}")
     network = drafter_file.unpack(contents, draft, open_model(ckpt or contents["target"], resident=False)[0])
@@ -33,7 +34,8 @@ def merge(ckpt: str | None, draft: str, out: Path) -> None:
     contents = checkpoint.read_any(path)
     has_adapters = contents.get("drafter", {}).get("drafter") == "lora-inject"
     require(has_adapters, f"{draft} is not a LoRA-Inject drafter, so it has no adapters to merge")
-    target, _, about = open_model(ckpt or contents["target"])
+    name = ckpt or contents["target"]
+    target, _, about = open_model(name)
     network = drafter_file.unpack(contents, draft, target, ancestors=about.get("ancestors", ())).for_decoding()
     with creating(out) as partial:
-        checkpoint.write(drafter_file.pack(network, contents["target"], contents.get("trained_on", "")), partial)
+        checkpoint.write(drafter_file.pack(network, name, contents.get("trained_on", "")), partial)

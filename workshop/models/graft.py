@@ -66,6 +66,10 @@ class Graft(DeepSeekFlashMini):
         # The head expects states of the scale that the target's last norm gives.
         self.get_parameter("mtp.0.norm.weight").data.copy_(self.norm.weight)
 
+    def place(self, x: Tensor, cache: Cache | None, layers: int) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
+        """On a GPU the target's states may have 16 bits, and the mask must not take after them."""
+        return super().place(x.float(), cache, layers)
+
     def new_cache(self, capacity: int, batch: int = 1, mtp: bool = False) -> Cache:
         """In float32, like the module, whatever type the target's embedding has."""
         return Cache(super().new_cache(capacity, batch, mtp).rows.float())

@@ -10,8 +10,9 @@ import torch
 import check
 import distill
 import evaluate
+import export
 import generate
-from config import GRAFTING, UserError
+from config import GRAFTING, SpecConfig, UserError
 from dataio import checkpoint
 from dataio.saving import recover_lines
 from decoding.engine import TorchEngine
@@ -23,19 +24,13 @@ from workshop.distilling.states import StateFiles
 from workshop.distilling.warm_start import warm_start
 from workshop.engines import launcher
 from workshop.models import drafter_file
-from workshop.models.graft import graft_shape
 from workshop.models.llama import Llama
 
-from helpers.common import UNFILTERED, byte_tokenizer, complete, generator_for, random_llama
+from helpers.common import SOME_BYTES, UNFILTERED, byte_tokenizer, complete, generator_for, graft_on, random_llama
 from helpers.hub_folders import VARIANTS, saved
 from helpers.rounds import PENALTIES, TOKENS, largest_error
 from helpers.runs import fit_drafter
-
-SOME_BYTES = range(1, 257, 2)
-
-
-def graft_on(target, vocabulary=SOME_BYTES):
-    return drafter_file.new_graft(graft_shape(target, len(vocabulary)), target, torch.tensor(vocabulary)).eval()
+from helpers.server import chat_tokenizer, serving
 
 
 def with_head(target, tokenizer=None, vocabulary=SOME_BYTES, **options):
@@ -83,6 +78,16 @@ def test_generate_pys_own_drafter_drafts_as_the_head_was_trained_after_any_rollb
             assert not q[::2].any()
 
 
+def test_a_head_catches_up_on_several_states_in_16_bits_as_a_gpu_gives_them():
+    engine = TorchEngine(graft_on(random_llama(257)))
+    states = list(torch.randn(3, 24).half())
+    cache = engine.new_cache(3, mtp=True)
+    engine.mtp_step(states[:1], [5], cache, 0)
+    found = engine.mtp_step(states[1:], [6, 7], cache, 0).logits
+    expected = engine.mtp_step(states, [5, 6, 7], engine.new_cache(3, mtp=True), 0).logits
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("as_stored", "tolerance"), [pytest.param(True, 1e-4, marks=pytest.mark.slowest), (False, 0.1)]
@@ -102,6 +107,40 @@ def test_the_fused_kernels_give_the_q_that_torch_gives(as_stored, tolerance):
     options = {"max_new_tokens": 12, "top_k": 5}
     together = fused.generate_many(prompts, parallel=3, draft="head.pt", verify="match", draft_length=3, **options)
     assert [meta["ids"] for meta in together] == [fused.stream(each, **options).finish()["ids"] for each in prompts]
+
+
+@pytest.mark.parametrize("regex", [None, "ab[a-h]{3}bd[0-9]+"])
+def test_a_chats_second_turn_drafts_as_if_it_had_read_the_whole_conversation(regex):
+    if regex:
+        pytest.importorskip("llguidance")
+    generator = with_head(random_llama(257, max_seq_len=120), chat_tokenizer())
+    options = {"max_new_tokens": 10, "regex": regex, **UNFILTERED}
+    drafting = {"draft": "head.pt", "draft_length": 3, "verify": "match"}
+    chat = generator.chat(**options, **drafting)
+    chat.send("Hi").finish()
+    second = chat.send("And?")
+    rounds = rounds_of(second)
+    assert second.meta["cached_tokens"]
+    assert second.ids == generator.stream(second.prompt_ids, sample=1, **options).finish()["ids"]
+    afresh = rounds_of(generator.stream(second.prompt_ids, sample=1, **options, **drafting))
+    for (_, found), (_, expected) in zip(rounds, afresh, strict=True):
+        np.testing.assert_allclose(found.q, expected.q, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+def test_the_server_drafts_with_a_head():
+    generator = with_head(random_llama(257), chat_tokenizer())
+    with serving(generator, spec=SpecConfig(draft="head.pt", draft_length=2, verify="match")) as server:
+        answer = server.complete(n=2, seed=3, temperature=1)
+    plain = [server.solo(sample=sample, seed=3, temperature=1)["text"] for sample in range(2)]
+    assert [choice.text for choice in answer.choices] == plain
+    assert answer.usage.completion_tokens_details.rejected_prediction_tokens
+
+
+def test_a_head_cannot_be_exported():
+    with_head(random_llama(257))
+    with pytest.raises(UserError, match="is an MTP head, which only"):
+        export.main(["--draft", "head.pt"])
 
 
 def test_a_head_is_refused_by_another_model_and_when_its_file_is_damaged():
@@ -152,6 +191,17 @@ def test_states_past_the_bound_on_disk_are_computed_again(monkeypatch):
     first, second = states.of([1, 2, 3]), states.of([4, 5, 6])
     assert len(list(Path("states").iterdir())) == 1
     assert torch.equal(states.of([1, 2, 3]), first) and torch.equal(states.of([4, 5, 6]), second)
+
+
+@pytest.mark.parametrize("kept", [0, 40, 140])
+def test_states_whose_file_was_cut_short_are_computed_again(kept):
+    states = StateFiles(Path("states"), TorchEngine(random_llama(257)))
+    expected = states.of([1, 2, 3])
+    file = states.path([1, 2, 3])
+    whole = file.read_bytes()
+    file.write_bytes(whole[:kept])
+    assert torch.equal(states.of([1, 2, 3]), expected)
+    assert file.read_bytes() == whole
 
 
 @pytest.mark.slow
