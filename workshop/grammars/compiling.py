@@ -39,6 +39,8 @@ def json_grammar(tokenizer: Tokenizer, schema: Any) -> Grammar:
 def regex_grammar(tokenizer: Tokenizer, pattern: str) -> Grammar:
     require(isinstance(pattern, str) and pattern, f"--regex is {reprlib.repr(pattern)} but must be some text")
     require(len(pattern) <= LONGEST_PATTERN, f"--regex may have {LONGEST_PATTERN:,} characters")
+    require(not re.search(r"[\ud800-\udfff]", pattern), "--regex holds bytes that are not UTF-8")
+    require(not pattern.replace("\\\\", "").endswith("\\"), "--regex ends in a lone backslash; write two to match one")
     escaped = need("llguidance", "grammar", "a regular expression").regex_to_lark(pattern, "d")  # \d is 0 to 9
     return compiled(tokenizer, f"start: /{escaped}/", (), "regular expression")
 

@@ -27,6 +27,8 @@ LAYOUT = {
 NEGATED_CLASS = re.compile(r"\\[DW]|\[\^[^\]]{0,200}\\[dw]")  # some take those for ASCII alone, and some do not
 HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")  # their keys are the user's, and no keywords
 HOLD_DATA = ("const", "enum", "default", "examples")
+WRAPPERS = ("schema", "parameters")  # as OpenAI's requests have it, for an answer and for a tool
+BESIDE_WRAPPERS = ("name", "description", "strict")
 
 
 def with_schema_read(cfg: GrammarConfig) -> GrammarConfig:
@@ -42,15 +44,21 @@ def read_schema(name: str | Path) -> Any:
     is_text = str(name).lstrip().startswith("{")
     require(not is_text, "--json-schema takes the name of a file, or in Python a dict, and not the schema's text")
     most = 10 * MOST_CHARACTERS  # a file is usually indented
-    with open_text(Path(name), remedy="save it as UTF-8") as file:
+    with open_text(Path(name).expanduser(), remedy="save it as UTF-8") as file:
         text = file.read(most + 1)
     require(len(text) <= most, f"{name} is too large; a schema may have {MOST_CHARACTERS:,} characters")
     try:
-        return json.loads(text)
+        schema = json.loads(text)
     except ValueError as error:
         raise UserError(f"{name} is not JSON: {error}") from None
     except RecursionError:
         raise UserError(TOO_DEEP) from None
+    for key in WRAPPERS:
+        is_wrapped = isinstance(schema, dict) and key in schema and schema.keys() <= {key, *BESIDE_WRAPPERS}
+        require(
+            not is_wrapped, f'{name} holds its schema under "{key}", and would allow any JSON; save that part alone'
+        )
+    return schema
 
 
 def json_rule(schema: Any) -> str:

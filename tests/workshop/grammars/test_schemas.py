@@ -136,8 +136,15 @@ def test_the_range_of_a_64_bit_integer_is_narrowed_and_the_users_schema_left_alo
 
 @pytest.mark.parametrize(
     ("pattern", "cause"),
-    [("(", "unclosed"), (r"(?=a)", "look-around"), ("", "some text"), ("a" * 10_001, "10,000")],
-    ids=range(4),
+    [
+        ("(", "unclosed"),
+        (r"(?=a)", "look-around"),
+        ("", "some text"),
+        ("a" * 10_001, "10,000"),
+        ("a\\", "lone backslash"),
+        ("\udcff", "not UTF-8"),
+    ],
+    ids=range(6),
 )
 def test_a_bad_pattern_is_refused(pattern, cause):
     with pytest.raises(UserError, match=cause):
@@ -156,10 +163,24 @@ def test_a_schemas_file_reads_as_people_save_it(tmp_path, encoding):
     assert read_schema(path) == PET
 
 
+def test_a_schemas_file_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    (tmp_path / "pet.json").write_text(json.dumps(PET))
+    assert read_schema("~/pet.json") == PET
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("", "not JSON"), ("null", "JSON object"), ("[" * 99_999, "nested"), (" " * 1_000_001, "too large")],
-    ids=range(4),
+    [
+        ("", "not JSON"),
+        ("null", "JSON object"),
+        ("[" * 99_999, "nested"),
+        (" " * 1_000_001, "too large"),
+        ('{"name": "pet", "strict": true, "schema": {}}', 'under "schema"'),
+        ('{"name": "feed", "parameters": {}}', 'under "parameters"'),
+    ],
+    ids=range(6),
 )
 def test_a_bad_file_is_refused_before_the_model_is_loaded(tmp_path, text, cause):
     (tmp_path / "schema.json").write_text(text)
