@@ -28,7 +28,7 @@ NO_TOKENS, NO_LOGITS = np.empty((0, 0), np.int64), np.empty((0, 0))
 CACHED = Prices(step=20, token=15, layer=5, reading=3.7e-5, multiplying=2.2e-5)
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
 PER_BYTE = 3e-5  # of a model that is read from memory
-PER_FLOAT_PRODUCT = 1.15e-5 if LANES == 16 else 1.5e-5
+PER_FLOAT_PRODUCT = 1.15e-5 if LANES == 16 else 1.7e-5
 # Arm's, and that of AVX-512 without VNNI, are estimates from their counts of instructions.
 PER_INTEGER_PRODUCT = {
     vnni: 0.2e-5 * 16 / LANES,
