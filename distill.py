@@ -14,8 +14,8 @@ other things: to agree with the trunk, right or wrong, and to work from its own 
 first draft. This trains for both. The trunk does not change, so neither does the output.
 
 The defaults below are for a model's own head. A new head, for a model of the Llama family, has
---steps 1000 --lr 0.02 --weight-decay 0.1 and a batch that suits its width. A block drafter has
---steps 1000 --batch-size 1 --lr 0.01 --adam-lr 0.01 --evals 4.
+--steps 1000 --lr 0.02 --weight-decay 0.1 --unroll 2 --own-temperature 0.5, and a batch that suits its
+width. A block drafter has --steps 1000 --batch-size 1 --lr 0.01 --adam-lr 0.01 --evals 4.
 """
 
 from support.cli import run_script

@@ -49,6 +49,8 @@ Training = tuple[Run, nn.Module, Validate]
 LARGE = 50e6  # weights
 BRIEF = 160  # tokens in a typical call of generate.py
 GRAFT_TOKENS = 2_000_000  # of its own text, at most, when --minutes decides
+# Two drafts teach a head to read its own states, and leave more time for steps. Cooler text suits greedy decoding too.
+GRAFT_DEFAULTS = {"unroll": 2, "own_temperature": 0.5}
 OWN_HEAD_FLAGS = {"balance_weight", "bias_rate"}
 GRAFT_FLAGS = {"init", "max_seq_len", "draft_vocab"}
 
@@ -131,6 +133,8 @@ def prepare_graft(
     model, tokenizer = target.model.to(start.dist.device), target.tokenizer
     # Muon's own work grows with the cube of the width, so a wider head takes larger batches.
     cfg = start.schedule(replace(GRAFTING, batch_size=max(GRAFTING.batch_size, model.cfg.dim // 512)))
+    if not start.last:
+        start.task |= {name: value for name, value in GRAFT_DEFAULTS.items() if name not in start.flags.values}
     start.settle(unroll=options.unroll, draft_vocab=options.draft_vocab)
     start.settle(max_seq_len=start.flags.build(DrafterConfig).max_seq_len)
     window = min(start.task["max_seq_len"], model.cfg.max_seq_len)

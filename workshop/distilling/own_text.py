@@ -51,9 +51,9 @@ def token_counts(path: Path) -> list[int]:
 
 
 def collect(
-    write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: int, path: Path, in_time: Callable[[int], bool]
+    write: Callable[[int, int], Texts], tokenizer: Tokenizer, n_tokens: int, path: Path, deadline: float, least: int
 ) -> None:
-    """Call `write(texts so far, tokens lacking)` until there is enough, or `in_time(tokens so far)` no longer holds.
+    """Call `write(texts so far, tokens lacking)` until there is enough, or the `least` and no time for more.
 
     After an interruption this carries on.
     """
@@ -62,8 +62,9 @@ def collect(
         path.with_name(path.name + ".partial").replace(path)
     counts = token_counts(path)
     decode = partial(tokenizer.inner.decode, skip_special_tokens=False)  # a template's tokens stay
-    with progress_bar(desc="writing text", total=n_tokens, initial=sum(counts)) as bar:
-        while (lacking := n_tokens - sum(counts)) > 0 and in_time(sum(counts)):
+    total = n_tokens if deadline == math.inf else None  # with a deadline, nobody knows how much there will be
+    with progress_bar(desc="writing text", total=total, initial=sum(counts), unit=" tokens") as bar:
+        while (lacking := n_tokens - sum(counts)) > 0 and (sum(counts) < least or time.perf_counter() < deadline):
             texts = write(len(counts), lacking)
             for number, (ids, count, prompt) in enumerate(texts, start=1):
                 record = {"text": decode(ids), "tokens": count, "more": number < len(texts)}
@@ -163,9 +164,6 @@ def write_own_text(
             states.keep_oldest_answer(meta["prompt_ids"] + answer)
         return [(prompt + answer, meta["tokens"], prompt)]
 
-    def in_time(written: int) -> bool:
-        return written < LEAST_WINDOWS * length or time.perf_counter() < deadline
-
-    collect(write, tokenizer, n_tokens, path, in_time)
+    collect(write, tokenizer, n_tokens, path, deadline, LEAST_WINDOWS * length)
     if n_too_long:
         note(f"skipped {n_too_long:,} prompt(s) that leave no room for an answer in {length:,} tokens; {MORE_ROOM}")

@@ -25,7 +25,7 @@ class DistillingRun(Run):
         if isinstance(self.model, BlockNetwork):
             target, draft, longest = self.task["target"], best, self.model.cfg.block_size - 1
         elif isinstance(self.model, Graft):
-            target, draft, longest = self.task["target"], best, self.task["unroll"]
+            target, draft, longest = self.task["target"], best, self.task["unroll"] + 1
         else:
             target, draft, longest = best, "mtp", self.task["unroll"]
         winner: str | None = draft

@@ -13,7 +13,7 @@ from support.console import note
 from training.start import Start
 from workshop.distilling.own_text import TOPICS, Prompt, token_counts, write_own_text
 from workshop.distilling.states import StateFiles
-from workshop.distilling.time_limit import WRITING, WRITING_WITH_STATES, time_to_write
+from workshop.distilling.time_limit import time_to_write
 from workshop.engines.launcher import Job
 from workshop.evaluation.prompt_sets import Question, load_questions
 from workshop.models.llama import LanguageModel
@@ -46,7 +46,7 @@ def own_text_file(
             engine = None if any(prompts) else "torch"
             job = Job(requests=n_tokens, tokens=1)
             generator = teacher or generator_class(model, tokenizer, start.dist.device, engine=engine, job=job)
-            with time_to_write(start, cfg.minutes, WRITING_WITH_STATES if states else WRITING) as deadline:
+            with time_to_write(start, cfg.minutes) as deadline:
                 write_own_text(
                     generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline, states
                 )

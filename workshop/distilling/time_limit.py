@@ -8,16 +8,17 @@ from contextlib import contextmanager
 from support.console import note
 from training.run import Run
 from training.start import Start
+from workshop.models.graft import Graft
 
 WRITING, ENDING, LEAST_TRAINING = 0.3, 0.15, 0.25  # shares of the time; the ending is a validation and the verdict
-WRITING_WITH_STATES = 0.45  # training is quick once the target's states are kept, and soon runs short of text
+SHORT_ENDING = 0.07  # for a grafted head, whose validation has the target's states already
 LONGEST_ENDING = 300  # seconds
 JUDGING = 0.1  # of the time that training took
 TRAINED_PER_VALIDATED = 8  # tokens
 
 
 @contextmanager
-def time_to_write(start: Start, minutes: float | None, share: float) -> Iterator[float]:
+def time_to_write(start: Start, minutes: float | None) -> Iterator[float]:
     """Gives the deadline, by `time.perf_counter`. A resumed run must have the text that it had, so it gets none."""
     now = time.perf_counter()
     if not minutes or start.last:
@@ -27,7 +28,7 @@ def time_to_write(start: Start, minutes: float | None, share: float) -> Iterator
         yield math.inf
         start.began += time.perf_counter() - now
     else:
-        yield now + share * (60 * minutes - (now - start.began))
+        yield now + WRITING * (60 * minutes - (now - start.began))
 
 
 def reserve_time(start: Start, run: Run) -> None:
@@ -35,7 +36,8 @@ def reserve_time(start: Start, run: Run) -> None:
     if start.last or not run.cfg.minutes:
         return
     seconds = 60 * run.cfg.minutes
-    reserved = time.perf_counter() - start.began + min(ENDING * seconds, LONGEST_ENDING)
+    ending = SHORT_ENDING if isinstance(run.model, Graft) else ENDING
+    reserved = time.perf_counter() - start.began + min(ending * seconds, LONGEST_ENDING)
     if reserved > (1 - LEAST_TRAINING) * seconds:
         note("starting took most of --minutes, so the command will run over")
     run.task["reserved_seconds"] = min(reserved, (1 - LEAST_TRAINING) * seconds)
