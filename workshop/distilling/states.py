@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,26 +11,19 @@ from torch import Tensor
 
 from dataio.saving import replacing
 from decoding.engine import Engine, States
-from decoding.history import History
-from decoding.interfaces import Distribution, Drafter
-from decoding.randomness import Randomness
+from workshop.runtime.request import NoDrafter
 
 MOST_BYTES = 8e9  # on disk; the states of any further text are computed each time
 
 
-class Onlooker(Drafter):
+class Onlooker(NoDrafter):
     """Drafts nothing. It is there to be shown the states that the target computes anyway as it writes."""
-
-    cost = 0.0
 
     def __init__(self) -> None:
         self.seen: list[Tensor] = []
 
     def observe(self, hidden: States) -> None:
         self.seen.append(torch.as_tensor(hidden)[0])
-
-    def propose(self, history: History, rng: Randomness) -> Iterator[tuple[int, Distribution]]:
-        return iter(())
 
 
 class StateFiles:

@@ -39,19 +39,25 @@ def split_name(name: str) -> tuple[str, str]:
     return str(BUNDLED) if path == "dflash" and not Path(path).exists() else path, baseline
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The caller's random numbers stay as they were."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def new_network(
     cfg: DrafterConfig, target: LanguageModel, taps: tuple[int, ...] = (), seed: int = 0, **stored: object
 ) -> BlockNetwork:
-    """On the target's device, and untrained unless `stored` has weights. The caller's random numbers stay."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    """On the target's device, and untrained unless `stored` has weights."""
+    with seeded(seed):
         return NETWORKS[cfg.drafter](cfg, target, taps, **stored).to(Target.of(target).embedding.device)
 
 
 def new_graft(cfg: ModelConfig, target: LanguageModel, vocabulary: torch.Tensor, seed: int = 0) -> Graft:
-    """Likewise."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    """On the target's device, and untrained."""
+    with seeded(seed):
         return Graft(cfg, target, vocabulary).to(Target.of(target).embedding.device)
 
 
