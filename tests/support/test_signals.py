@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM end a script tidily, wherever they land."""
 
+import asyncio
 import ctypes
 import os
 import signal
@@ -8,11 +9,15 @@ import sys
 import time
 from pathlib import Path
 
-from support.cli import SCRIPTS, run_script
+from support.cli import SCRIPTS, Terminated, run_script, signals_as_exceptions
 
 import pytest
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
 from dataio import checkpoint
+from workshop.terminal.chat_prompt import read_line
 
 from helpers.common import ODD, ROOT, random_model, script
 from helpers.data_files import chat_tokenizer
@@ -93,6 +98,24 @@ def test_a_signal_while_the_fused_engine_decodes(number, word, delay):
         process.send_signal(number)
         rest = process.stderr.read()
     assert process.returncode == 128 + number and rest.endswith(f"\n{word}\n") and "Error" not in rest
+
+
+@pytest.mark.parametrize("keys", ["Hi", "Hi\r"])
+def test_sigterm_at_the_prompt_is_not_raised_inside_asyncio(keys):
+    """There it could strike between a task's leaving the queue and its running, and the loop would wait for it."""
+    survived = []
+
+    def send():
+        signal.raise_signal(signal.SIGTERM)
+        survived.append(True)
+
+    with create_pipe_input() as pipe, signals_as_exceptions():
+        session = PromptSession(input=pipe, output=DummyOutput())
+        session.app.pre_run_callables.append(lambda: asyncio.get_running_loop().call_soon(send))
+        pipe.send_text(keys)
+        with pytest.raises(Terminated):
+            read_line(session)
+    assert survived
 
 
 @posix

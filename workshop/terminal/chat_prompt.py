@@ -1,7 +1,9 @@
 """A conversation on a terminal."""
 
+import asyncio
 import re
 import reprlib
+import signal
 from collections.abc import Callable
 
 from prompt_toolkit import PromptSession
@@ -29,7 +31,7 @@ def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
     note("/help lists the commands, Ctrl-C stops an answer, and Ctrl-D leaves")
     while True:
         try:
-            line = session.prompt()
+            line = read_line(session)
             command, _, argument = line.rstrip().partition(" ")
             if line.rstrip() == "/exit":
                 return
@@ -53,6 +55,28 @@ def converse(chat: Chat, output: Callable[[Completion], None]) -> None:
             note(f"error: {printable(str(error))}")
         except EOFError:
             return
+
+
+def read_line(session: PromptSession[str]) -> str:
+    """SIGTERM waits until the prompt has closed. Raised inside asyncio, it can leave the loop waiting for ever."""
+    signals: list[int] = []
+
+    async def close_on_signal() -> None:
+        while not signals:
+            await asyncio.sleep(0.1)
+        if not session.app.is_done:
+            session.app.exit()
+
+    def watch() -> None:
+        session.app.create_background_task(close_on_signal())
+
+    on_sigterm = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    try:
+        return session.prompt(pre_run=watch)
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+        if signals:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def read_file(name: str) -> str:
