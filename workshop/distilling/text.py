@@ -46,7 +46,7 @@ def own_text_file(
             engine = None if any(prompts) else "torch"
             job = Job(requests=n_tokens, tokens=1)
             generator = teacher or generator_class(model, tokenizer, start.dist.device, engine=engine, job=job)
-            with time_to_write(start, cfg.minutes) as deadline:
+            with time_to_write(start, cfg.minutes, model.cfg.dim if states else 0) as deadline:
                 write_own_text(
                     generator, n_tokens, cfg.seed, path, prompts, window, options, temperature, deadline, states
                 )

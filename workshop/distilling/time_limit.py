@@ -11,6 +11,7 @@ from training.start import Start
 from workshop.models.graft import Graft
 
 WRITING, ENDING, LEAST_TRAINING = 0.3, 0.15, 0.25  # shares of the time; the ending is a validation and the verdict
+LONG_WRITING, WIDE = 0.5, 1024  # a grafted head of this width has many weights to fit, and needs more text
 SHORT_ENDING = 0.07  # for a grafted head, whose validation has the target's states already
 LONGEST_ENDING = 300  # seconds
 JUDGING = 0.1  # of the time that training took
@@ -18,7 +19,7 @@ TRAINED_PER_VALIDATED = 8  # tokens
 
 
 @contextmanager
-def time_to_write(start: Start, minutes: float | None) -> Iterator[float]:
+def time_to_write(start: Start, minutes: float | None, graft_width: int = 0) -> Iterator[float]:
     """Gives the deadline, by `time.perf_counter`. A resumed run must have the text that it had, so it gets none."""
     now = time.perf_counter()
     if not minutes or start.last:
@@ -28,7 +29,8 @@ def time_to_write(start: Start, minutes: float | None) -> Iterator[float]:
         yield math.inf
         start.began += time.perf_counter() - now
     else:
-        yield now + WRITING * (60 * minutes - (now - start.began))
+        share = LONG_WRITING if graft_width >= WIDE else WRITING
+        yield now + share * (60 * minutes - (now - start.began))
 
 
 def reserve_time(start: Start, run: Run) -> None:

@@ -16,6 +16,7 @@ from dataio import checkpoint
 from decoding.engine import TorchEngine
 from workshop.distilling import block_loss, verdict
 from workshop.distilling.block_loss import BlockLoss
+from workshop.distilling.time_limit import time_to_write
 from workshop.engines import launcher
 
 from helpers.common import ODD, block_network, byte_tokenizer, random_llama, random_model
@@ -55,6 +56,13 @@ def test_minutes_bound_the_whole_command(clock, capsys):
     assert 500 < written() < 1000
     said = capsys.readouterr().err
     assert said.index("step ") < said.index("--draft ngram reaches")
+
+
+@pytest.mark.parametrize(("width", "minutes"), [(0, 3), (576, 3), (2048, 5)])
+def test_a_wide_head_gets_more_of_the_time_for_its_text(clock, width, minutes):
+    start = SimpleNamespace(last=None, began=0, flags=SimpleNamespace(values={}))
+    with time_to_write(start, 10, width) as deadline:
+        assert deadline == pytest.approx(60 * minutes, abs=1)
 
 
 @pytest.mark.slow
