@@ -48,17 +48,11 @@ def read_schema(name: str | Path) -> Any:
         text = file.read(most + 1)
     require(len(text) <= most, f"{name} is too large; a schema may have {MOST_CHARACTERS:,} characters")
     try:
-        schema = json.loads(text)
+        return json.loads(text)
     except ValueError as error:
         raise UserError(f"{name} is not JSON: {error}") from None
     except RecursionError:
         raise UserError(TOO_DEEP) from None
-    for key in WRAPPERS:
-        is_wrapped = isinstance(schema, dict) and key in schema and schema.keys() <= {key, *BESIDE_WRAPPERS}
-        require(
-            not is_wrapped, f'{name} holds its schema under "{key}", and would allow any JSON; save that part alone'
-        )
-    return schema
 
 
 def json_rule(schema: Any) -> str:
@@ -66,6 +60,9 @@ def json_rule(schema: Any) -> str:
     require(schema is not False, "the schema is false, which no value satisfies")
     schema = {} if schema is True else schema
     require(isinstance(schema, dict), f"the schema is {reprlib.repr(schema)} but must be a JSON object")
+    for key in WRAPPERS:
+        is_wrapped = key in schema and schema.keys() <= {key, *BESIDE_WRAPPERS}
+        require(not is_wrapped, f'the schema stands under "{key}", where it would be ignored; give that part alone')
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:

@@ -34,6 +34,7 @@ class Completion:
         self.tokenizer = tokenizer
         self.grammar = grammar
         self.labels = labels
+        self.end_ids = tokenizer.eos_ids if grammar or not cfg.ignore_eos else ()  # nothing follows a grammar
         self.tokens: Iterator[int] = iter(())  # the loop that feeds it
         self.ids: list[int] = []
         self.chunks: list[str] = []
@@ -101,7 +102,7 @@ class Completion:
         if self.scores and self.scored:
             self.scores.add(token, self.scored.row(len(self.prompt_ids) + len(self.ids)))
         self.ids.append(token)
-        if token in self.tokenizer.eos_ids and (self.grammar or not self.cfg.ignore_eos):  # nothing follows a grammar
+        if token in self.end_ids:
             self.finish_reason = "eos"
             return ""
         return self.release(self.speller.add(token), is_last=False)

@@ -246,7 +246,7 @@ class BaseGenerator(ABC):
             note("warning: --verify topp is lossy; its output does not follow the model's distribution")
         if trace:
             rng = recorder.noting_flips(rng)
-            completion.readers.append(Trace(self.tokenizer, spec.verify or "rejection"))
+            completion.readers.append(Trace(self.tokenizer, spec.verify or "rejection", completion.end_ids))
         may_rest = spec.verify in (None, "rejection", "match") and not trace  # with no drafts, these draw just once
         return Request(self.lesson(), completion, history, rng, drafting, recorder, cache, may_rest)
 

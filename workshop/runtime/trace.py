@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import unicodedata
+from collections.abc import Container
 
 from dataio.bpe import Tokenizer
 from decoding.interfaces import Round
@@ -29,9 +30,10 @@ REASONS = {
 class Trace:
     """Prints the legend at once, and then each record that holds a round."""
 
-    def __init__(self, tokenizer: Tokenizer, rule: object) -> None:
+    def __init__(self, tokenizer: Tokenizer, rule: object, end_ids: Container[int]) -> None:
         self.tokenizer = tokenizer
         self.rule = rule
+        self.end_ids = end_ids
         self.rounds = 0
         self.colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
         note(LEGEND.format(*REASONS.get(str(rule), (" by your rule", ""))))
@@ -49,8 +51,12 @@ class Trace:
             verdict = "accepted" if i < kept else "rejected" if i == kept else "dropped"
             draw = self.draw(round, record.flips, i)
             lines.append(self.row(verdict, draft, f"p {p:.3f}  q {q:.3f}  p/q {p / q:5.2f}  {draw}"))
-        verdict = "extra" if kept == len(round.drafts) else "corrected"
-        lines.append(self.row(verdict, round.token, f"p {round.p[kept][round.token]:.3f}"))
+            if i < kept and draft in self.end_ids:
+                lines.append("  that token ends the text")
+                break
+        else:
+            verdict = "extra" if kept == len(round.drafts) else "corrected"
+            lines.append(self.row(verdict, round.token, f"p {round.p[kept][round.token]:.3f}"))
         note("\n".join(lines))
 
     def draw(self, round: Round, flips: list[Flip], i: int) -> str:

@@ -193,6 +193,7 @@ def test_options_that_do_not_go_together_are_refused():
         ({"json_schema": {}, "regex": "a"}, "not both"),
         ({"grammar": regex_grammar(BYTES, "a"), "regex": "a"}, "one of"),
         ({"json_schema": json.dumps(PET)}, "name of a file"),
+        ({"json_schema": {"name": "pet", "schema": PET}}, 'under "schema"'),
         ({"regex": "a", "think_budget": 1, "think_end": "</think>So"}, "--think-end"),
     ]:
         with pytest.raises(UserError, match=cause):
@@ -200,6 +201,12 @@ def test_options_that_do_not_go_together_are_refused():
     for flag in ("--regex", "--json-schema", "--prediction"):
         with pytest.raises(UserError, match=flag):
             evaluate.main([flag, "a"])
+
+
+def test_the_trace_shows_no_token_after_the_end(capsys):
+    prompt = [EOS, *BYTES.encode("ab"), EOS]  # so that the lookup drafts the end
+    BABBLER.stream(prompt, regex="ab", trace=True, draft="ngram", draft_length=4).finish()
+    assert capsys.readouterr().err.endswith("  that token ends the text\n")
 
 
 def test_without_llguidance_the_extra_is_named(monkeypatch):
