@@ -42,8 +42,8 @@ def note_model(name: str, generator: BaseGenerator) -> None:
 def note_draft_hint(spec: SpecConfig, generator: BaseGenerator) -> None:
     if spec.spec and not spec.draft and isinstance(generator.target_model, Llama):
         note(
-            "hint: without --draft, only text that repeats is drafted; a draft model a tenth of this size, with any "
-            "tokenizer, can double the speed on new text too, such as --draft HuggingFaceTB/SmolLM2-135M-Instruct"
+            "hint: without --draft, only text that repeats is drafted; for new text too, give --draft a model a tenth "
+            "of this size, with any tokenizer, or an MTP head that distill.py has trained"
         )
 
 

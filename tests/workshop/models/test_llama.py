@@ -102,7 +102,7 @@ def test_spec_with_no_drafter_says_how_to_name_one(capsys):
     saved()
     for flags, hints in [("--spec", 1), ("--draft ngram", 0), ("", 0)]:
         generate.main(f"--ckpt model --engine torch --prompt a --prompt b --max-new-tokens 2 {flags}".split())
-        assert capsys.readouterr().err.count("such as --draft HuggingFaceTB/") == hints
+        assert capsys.readouterr().err.count("only text that repeats") == hints
 
 
 def test_chat_end_tokens_and_drafting(device):
