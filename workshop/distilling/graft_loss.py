@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from config import TrainConfig
 from dataio.conversations import shuffled, unmasked
 from dataio.tokens import Corpus, as_batch
+from support.devices import gains_by_bfloat16
 from training.head_run import DraftLoss, unrolled
 from workshop.distilling.states import StateFiles
 from workshop.models.graft import Graft
@@ -71,6 +72,10 @@ class GraftLoss(DraftLoss):
     def __init__(self, graft: Graft, states: StateFiles, steps: int, cfg: TrainConfig) -> None:
         super().__init__(graft, steps, cfg)
         self.states = states
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast("cpu", torch.bfloat16, enabled=gains_by_bfloat16(self.model.head.weight)):
+            return super().forward(windows)
 
     def taught(self, hidden: Tensor, temperature: float) -> Tensor:
         """The target's probabilities of the tokens that can be drafted.

@@ -35,8 +35,8 @@ from workshop.distilling.graft_loss import GraftLoss, Passages
 from workshop.distilling.run import DistillingRun
 from workshop.distilling.states import StateFiles
 from workshop.distilling.text import load_text
-from workshop.distilling.time_limit import affordable
-from workshop.distilling.warm_start import warm_start
+from workshop.distilling.time_limit import WIDE, affordable
+from workshop.distilling.warm_start import freeze_merge, warm_start
 from workshop.engines.launcher import Job, has_numba
 from workshop.models.drafter_file import is_graft, new_graft, new_network, split_name, unpack, unpack_graft
 from workshop.models.graft import graft_shape
@@ -131,8 +131,7 @@ def prepare_graft(
     refuse_unused(start.flags, OWN_HEAD_FLAGS, "--drafter mtp on a model of the Llama family")
     settle_target(start, target.name)
     model, tokenizer = target.model.to(start.dist.device), target.tokenizer
-    # Muon's own work grows with the cube of the width, so a wider head takes larger batches.
-    cfg = start.schedule(replace(GRAFTING, batch_size=max(GRAFTING.batch_size, model.cfg.dim // 512)))
+    cfg = start.schedule(GRAFTING)
     if not start.last:
         start.task |= {name: value for name, value in GRAFT_DEFAULTS.items() if name not in start.flags.values}
     start.settle(unroll=options.unroll, draft_vocab=options.draft_vocab)
@@ -159,6 +158,8 @@ def prepare_graft(
         vocabulary = data.commonest(start.task["draft_vocab"])
         graft = new_graft(graft_shape(model, len(vocabulary)), model, vocabulary, cfg.seed)
         warm_start(graft, data, states, cfg)
+    if model.cfg.dim >= WIDE:
+        freeze_merge(graft)
     run = start.run(DistillingRun, graft, data, cfg)
     run.start_generator = lambda: as_users_decode(generator_class, model, run)
     objective = GraftLoss(graft, states, start.task["unroll"], cfg)

@@ -13,7 +13,7 @@ from workshop.distilling.graft_loss import PADDING, Passages
 from workshop.distilling.states import StateFiles
 from workshop.models.graft import Graft
 
-MOST_TOKENS = 60_000  # that it is fitted to
+MOST_TOKENS = 300_000  # that it is fitted to
 MOST_TIME = 0.1  # of --minutes
 RIDGE = 0.1  # for each input, so that little text still gives a sound fit
 
@@ -44,3 +44,9 @@ def warm_start(graft: Graft, data: Passages, states: StateFiles, cfg: TrainConfi
     merge.copy_(torch.linalg.solve(gram.cpu(), moments.cpu()).T)
     for name in ("attn.out.weight", "mlp.experts.down", "mlp.shared.down"):
         module.get_parameter(f"block.{name}").zero_()
+
+
+def freeze_merge(graft: Graft) -> None:
+    """In a wide head this one matrix would take much of each step's time, and noisy updates would spoil its fit."""
+    for name in ("token_norm", "hidden_norm", "merge"):
+        graft.get_submodule(f"mtp.0.{name}").requires_grad_(False)

@@ -24,7 +24,7 @@ class Borrowed(nn.Module):
 
 
 def graft_shape(target: LanguageModel, vocab_size: int) -> ModelConfig:
-    """Small, as there is little text to learn from. One routed expert beside the shared one makes a dense MLP."""
+    """Small, as it has little text and time to learn. One routed expert beside the shared one makes a dense MLP."""
     dim = target.cfg.dim
     return ModelConfig(
         vocab_size=vocab_size,
@@ -32,7 +32,7 @@ def graft_shape(target: LanguageModel, vocab_size: int) -> ModelConfig:
         dim=dim,
         n_layers=1,
         n_dense_layers=0,
-        n_heads=max(1, dim // 144),
+        n_heads=min(max(1, dim // 144), 8),
         q_rank=0,
         kv_rank=128,
         nope_dim=48,
@@ -40,7 +40,7 @@ def graft_shape(target: LanguageModel, vocab_size: int) -> ModelConfig:
         v_dim=80,
         n_experts=1,
         n_active=1,
-        expert_dim=dim * 2 // 3,
+        expert_dim=min(dim * 2 // 3, 512),
         route_scale=1.0,
     )
 

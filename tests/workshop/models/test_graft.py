@@ -18,6 +18,7 @@ from dataio.saving import recover_lines
 from decoding.engine import TorchEngine
 from training.head_run import unrolled
 from workshop.checking.invariants import rounds_of
+from workshop.distilling import graft_loss, kinds
 from workshop.distilling import states as states_module
 from workshop.distilling.graft_loss import GraftLoss, Passages
 from workshop.distilling.states import StateFiles
@@ -183,6 +184,32 @@ def test_the_warm_start_finds_a_next_state_that_is_linear_in_the_token():
     hidden = states.of(tokens[:9].tolist())[None]
     guessed, _ = graft.mtp_forward(hidden[:, :-1], torch.tensor(tokens[None, 1:9]))
     torch.testing.assert_close(guessed, hidden[:, 1:], atol=0.01, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_only_a_wide_head_keeps_the_merge_that_least_squares_found(is_wide, monkeypatch):
+    saved()
+    monkeypatch.setattr(launcher, "has_numba", lambda: False)
+    monkeypatch.setattr(kinds, "WIDE", 1 if is_wide else kinds.WIDE)
+    fit_head("--stop-at 1")
+    before = checkpoint.read_any("checkpoints/last.pt")["weights"]
+    fit_head("--resume --stop-at 2")
+    after = checkpoint.read_any("checkpoints/last.pt")["weights"]
+    unchanged = {name for name in before if torch.equal(before[name], after[name])}
+    assert ("mtp.0.merge.weight" in unchanged) == is_wide
+    assert "mtp.0.block.attn.out.weight" not in unchanged
+
+
+def test_training_in_bfloat16_gives_nearly_the_same_loss(monkeypatch):
+    target = random_llama(257)
+    objective = GraftLoss(graft_on(target), StateFiles(Path("states"), TorchEngine(target)), 2, GRAFTING)
+    passage = torch.arange(10, 22)[None]
+    exact, _ = objective(passage)
+    monkeypatch.setattr(graft_loss, "gains_by_bfloat16", lambda weight: True)
+    rounded, _ = objective(passage)
+    rounded.backward()
+    assert 0 < abs(rounded - exact) < 0.02 * exact
 
 
 def test_states_past_the_bound_on_disk_are_computed_again(monkeypatch):
