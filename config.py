@@ -209,7 +209,7 @@ class LoadConfig(Settings):
         None, "checkpoint, folder, Hugging Face id or `bundled` (default: checkpoints/best.pt, else bundled)"
     )
     tokenizer: str | None = option(None, "a tokenizer.json with the same tokens (default: the model's own)")
-    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto tries CUDA, MPS for a large model, then the CPU")
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU, unless the model is small")
     engine: str | None = option(
         None,
         "default: torch on a GPU or for a brief job; else fused, once its kernels are cached or for a long job",

@@ -61,7 +61,7 @@ def random_model(cfg, seed=0, **changes):
     return model
 
 
-def random_llama(vocab_size, **changes):
+def random_llama(vocab_size, dtype=torch.bfloat16, **changes):
     cfg = LlamaConfig(
         vocab_size, max_seq_len=48, dim=24, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=10, mlp_dim=31, norm_eps=1e-5,
         rope={"rope_type": "default", "rope_theta": 500.0}, biased="qkv", qk_norm=True, tied=False,
@@ -69,7 +69,7 @@ def random_llama(vocab_size, **changes):
     cfg = replace(cfg, **changes)
     torch.manual_seed(0)
     weights = {name: ("norm" in name) + 0.25 * torch.randn(shape) for name, shape in cfg.shapes().items()}
-    return Llama(cfg, {name: weight.bfloat16() for name, weight in weights.items()})
+    return Llama(cfg, {name: weight.to(dtype) for name, weight in weights.items()})
 
 
 def block_network(kind, target, **options):

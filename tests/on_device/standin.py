@@ -297,6 +297,7 @@ def imitate_cuda():
     cuda.Stream, cuda.default_stream, cuda.stream, cuda.synchronize = stream, stream, nullcontext, nothing
     cuda.CUDAGraph, cuda.graph, cuda.device = Graph, capture, nullcontext
     cuda.get_device_properties, cuda.is_bf16_supported = properties, is_bf16_supported
+    torch.backends.cuda.preferred_blas_library = nothing
 
 
 # ---- Installing --------------------------------------------------------------------------------

@@ -5,12 +5,13 @@ step here takes 1 token or is padded to BLOCK, reads the whole cache whatever it
 told its position by a tensor. A mask hides the rows that are not in use. Longer steps, which
 are prompts and rounds of more drafts than a block holds, run uncompiled.
 
-It is meant for a GPU, but has never run on a real one, so it is never the default.
+It is meant for a GPU. Compiling takes a minute or more, so it is never the default.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -73,6 +74,17 @@ def attends_alike(model: DeepSeekFlashMini) -> bool:
         rope, mask, rows = each.place(x, model.rope)
         outputs.append(attention(x, rope, mask, rows[0]))
     return disagreement(*outputs) <= tolerance(x.dtype)
+
+
+@contextmanager
+def cublas_lt() -> Iterator[None]:
+    """For 7 to 16 tokens and a small float32 matrix, plain cuBLAS chooses a kernel that takes eight times as long."""
+    previous = torch.backends.cuda.preferred_blas_library()
+    torch.backends.cuda.preferred_blas_library("cublaslt")
+    try:
+        yield
+    finally:
+        torch.backends.cuda.preferred_blas_library(previous)
 
 
 def recorded(step: Callable[[], Outputs]) -> Callable[[], Outputs]:
@@ -141,7 +153,7 @@ class Compiled(TorchEngine):
     def prepare(self, capacity: int, speculative: bool) -> None:
         """Compile and record now what a request will need."""
         if not self.steps:
-            note("compiling the model's steps, which takes minutes the first time")
+            note("compiling the model's steps, which takes a minute or more the first time")
         if not self.made[self.cache_size(capacity), False]:
             self.new_cache(capacity)
         with self.decoding():
@@ -165,8 +177,8 @@ class Compiled(TorchEngine):
         return Step(*self.run(depth, stacked(hidden), tokens, cache, 1, top))
 
     def cost(self, tokens: int, mtp: bool = False) -> float:
-        eager = torch_prices(self.device)  # the weights take as long as uncompiled; the overhead is a guess for a GPU
-        prices = Prices(step=150, layer=50, layer_if_several=15, reading=eager.reading, multiplying=eager.multiplying)
+        eager = torch_prices(self.device)  # the weights take as long as uncompiled; the overhead is fitted to an H100
+        prices = Prices(step=300, layer=90, layer_if_several=10, reading=eager.reading, multiplying=eager.multiplying)
         return prices.cost(*step_size(self.cfg, mtp), 1 if tokens == 1 else BLOCK)
 
     def step_for(self, depth: int, size: int, rows: Tensor) -> FixedStep:
@@ -187,7 +199,7 @@ class Compiled(TorchEngine):
         if not rows.is_cuda:
             step()  # which compiles it
             return FixedStep(step, hidden, tokens, start, read)
-        with torch.cuda.device(rows.device):
+        with torch.cuda.device(rows.device), cublas_lt():
             return FixedStep(recorded(step), hidden, tokens, start, read)
 
     def run(

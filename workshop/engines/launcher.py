@@ -38,7 +38,7 @@ from workshop.models.published_dflash import PublishedDFlash
 
 COMPILE_SECONDS = 15  # about what the fused engine's kernels take, on the CPU that the costs are fitted to
 BRIEF_SECONDS = 1.2  # a job this long on model.py ends about as soon as if the cached kernels were loaded for it
-SMALL = 200e6  # weights; a Mac's CPU reads this many in less time than its GPU takes to launch a step's operators
+SMALL = 200e6  # weights; a CPU reads this many in about the time that it takes to launch a step's operators on a GPU
 
 
 class Job(NamedTuple):
@@ -52,10 +52,12 @@ class Job(NamedTuple):
 def decoding_device(cfg: LoadConfig, model: LanguageModel) -> torch.device:
     """As `pick_device`, except that `auto` leaves the GPU aside where the CPU was asked for or should be faster."""
     device = pick_device(cfg.device)
-    if cfg.device == "auto" and (cfg.engine == "fused" or cfg.quantize):
+    if cfg.device != "auto" or device.type == "cpu" or cfg.engine == "compiled":
+        return device
+    if cfg.engine == "fused" or cfg.quantize:
         return torch.device("cpu")
-    if cfg.device == "auto" and device.type == "mps" and cfg.engine != "compiled" and step_size(model.cfg)[1] < SMALL:
-        note("using the CPU, as a model this small would only wait for the GPU's launches; --device mps uses the GPU")
+    if step_size(model.cfg)[1] < SMALL:
+        note(f"using the CPU, as a model this small would only wait for a GPU's launches; --device {device} overrides")
         return torch.device("cpu")
     return device
 

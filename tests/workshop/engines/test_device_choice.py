@@ -48,9 +48,11 @@ def nvidia(monkeypatch):
     torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-def test_on_a_mac_a_small_model_decodes_on_the_cpu_and_says_so(mac, capsys):
+@pytest.mark.parametrize("machine, gpu", [("mac", "mps"), ("nvidia", "cuda")])
+def test_beside_a_gpu_a_small_model_decodes_on_the_cpu_and_says_so(machine, gpu, request, capsys):
+    request.getfixturevalue(machine)
     assert Generator.load("bundled", engine="torch").device.type == "cpu"
-    assert "--device mps" in capsys.readouterr().err
+    assert f"--device {gpu}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [{"device": "mps"}, {"engine": "compiled"}, {}], ids=str)
@@ -61,7 +63,7 @@ def test_on_a_mac_the_gpu_takes_a_large_model_and_whatever_asks_for_it(options, 
 
 @pytest.mark.parametrize("options", [{"engine": "fused"}, {"quantize": "int8"}], ids=str)
 def test_beside_a_gpu_the_fused_engine_needs_no_device_flag(options, nvidia):
-    assert launcher.decoding_device(LoadConfig(), random_model(ODD)).type == "cuda"
+    assert launcher.decoding_device(LoadConfig(), qwen3("8B")).type == "cuda"
     assert launcher.decoding_device(LoadConfig(**options), qwen3("8B")).type == "cpu"
     assert launcher.decoding_device(LoadConfig(device="cuda", **options), qwen3("8B")).type == "cuda"  # to be refused
 

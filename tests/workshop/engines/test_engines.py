@@ -90,7 +90,7 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: random_model(SHAPES["groups"], n_mtp=1), lambda: random_llama(8, **GRANITE)],
+    [lambda: random_model(SHAPES["groups"], n_mtp=1), lambda: random_llama(8, torch.float32, **GRANITE)],
     ids=["ours", "llama"],
 )
 @pytest.mark.slow

@@ -118,7 +118,7 @@ def test_chat_end_tokens_and_drafting(device):
     )
     plain, drafted = (
         generator.stream(messages, max_new_tokens=20, **how).finish()
-        for how in ({}, {"draft": "model", "verify": "match"})
+        for how in ({}, {"draft": "model", "draft_length": 2, "verify": "match"})
     )
     assert plain["prompt_ids"] == expected["input_ids"] and drafted["accepted"]
     assert plain["ids"] == drafted["ids"] or device.type != "cpu"  # 16-bit arithmetic has near-ties
