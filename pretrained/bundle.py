@@ -23,7 +23,7 @@ def main() -> None:
         checkpoint.write(drafter_file.pack(network.bfloat16(), "bundled", "its target's writing"), drafter_file.BUNDLED)
     else:
         model, tokenizer = checkpoint.unpack(contents, source)
-        packed = checkpoint.pack(model.bfloat16(), tokenizer, "在深夜，", checkpoint.BUNDLED_TRAINED_ON)
+        packed = checkpoint.pack(model.bfloat16(), tokenizer, "Once upon a time", checkpoint.BUNDLED_TRAINED_ON)
         checkpoint.write(packed | {"ancestors": contents.get("ancestors", [])}, checkpoint.BUNDLED)
 
 

@@ -18,7 +18,7 @@ from workshop.checking.sampling import untied
 from workshop.checking.verdict import Budget
 from workshop.models import llama
 
-from helpers.common import ENGINES, ODD, SHAPES, byte_tokenizer, generator_for, random_llama, random_model
+from helpers.common import ENGINES, ODD, ROOT, SHAPES, byte_tokenizer, generator_for, random_llama, random_model
 from helpers.edits import QUIET_EDITS, edit_in_place
 
 WINDOW, RIGHT_WINDOW = QUIET_EDITS["window"]
@@ -184,7 +184,7 @@ def test_compare_does_not_blame_rounding_for_a_model_that_sees_the_future(
 @pytest.mark.parametrize("between", ["tokens", "experts"])
 def test_compare_blames_rounding_at_a_near_tie(between, small_checkpoint, monkeypatch, one_lap, capsys):
     """Two of them tie exactly, and a verify pass rounds the other way from a plain step."""
-    generator = generate.Generator.load("small.pt", engine="torch")
+    generator = generate.Generator.load("small.pt", engine="torch", device="cpu")
     model = generator.target_model.requires_grad_(False)
     monkeypatch.setattr(generate.Generator, "load", lambda **_: generator)
     if between == "tokens":
@@ -239,5 +239,5 @@ def test_harmless_edits_near_ties_sixteen_bits_and_old_checkpoints_stay_quiet(mo
         generate.load_model(f"{number}.pt", "cpu")
     edit_in_place(monkeypatch, *QUIET_EDITS["activation"])
     monkeypatch.setattr(behaviour, "some_logits", None)
-    generate.load_model("bundled", "cpu")
+    generate.load_model(str(ROOT / "tests/released/457bbc8/model.pt"), "cpu")
     assert not capsys.readouterr().err

@@ -44,7 +44,11 @@ def test_a_wheel_built_from_the_sdist_works_with_only_the_required_packages():
         return python("-m", "flashmini", *command.split(), check=check)
 
     result = flashmini("generate --spec --num-samples 2 --device cpu")
-    assert result.stdout.startswith("在深夜，") and "model: bundled" in result.stderr and ".[fast]" in result.stderr
+    assert (
+        result.stdout.startswith("Once upon a time")
+        and "model: bundled" in result.stderr
+        and ".[fast]" in result.stderr
+    )
     trained = flashmini("train --steps 2 --evals 1 --n-layers 1").stderr
     assert ".[plot]" in trained and "try: flashmini generate --ckpt checkpoints/best.pt" in trained
     assert "synthetic" in flashmini("generate --spec --max-new-tokens 5").stderr
@@ -73,7 +77,7 @@ def test_an_install_from_a_git_url_has_the_bundled_weights():
         subprocess.run(["git", *command.split()], cwd=copy, check=True, capture_output=True)
     install("git+" + Path(copy).absolute().as_uri())
     result = python("-m", "flashmini", "generate", "--draft", "dflash", "--max-new-tokens", 9, "--device", "cpu")
-    assert result.stdout.startswith("在深夜，") and "speculative" in result.stderr
+    assert result.stdout.startswith("Once upon a time") and "speculative" in result.stderr
 
 
 OWN_CONFIG = """
