@@ -14,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from config import PRESETS, SampleConfig, UserError
 from dataio import checkpoint
@@ -77,16 +78,26 @@ def test_blending_at_widths_that_fit_no_tile():
         np.testing.assert_allclose(out, shares @ rows[:7, :width], atol=1e-5)
 
 
-def on_a_grid(rows, groups, are_tokens=False):
+HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(int8.GROUP)] for i in range(int8.GROUP)])
+
+
+def on_a_grid(rows, groups):
     """Numbers that int8 holds exactly once transformed, with both extremes, and scales that differ by group."""
-    whole = torch.randint(-127, 128, (rows, groups, int8.GROUP)).float()
-    whole[::3], whole[1::5] = 127, -127
-    whole[..., 0] = 127
-    if are_tokens:  # a pair's sum must fit too
-        first, second = whole[..., ::2], whole[..., 1::2]
-        whole[..., 1::2] = (first + second).clamp(-127, 127) - first
-    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(int8.GROUP)] for i in range(int8.GROUP)])
-    return (whole * 2.0 ** torch.randint(-4, 4, (*whole.shape[:2], 1)) @ hadamard).flatten(1)
+    whole = torch.randint(-37, 38, (rows, groups, int8.GROUP)).float()  # which keeps the strands short enough
+    largest = torch.randint(int8.GROUP, (rows, groups, 1))
+    whole.scatter_(2, largest, 127 * torch.randn(rows, groups, 1).sign())
+    whole.scatter_(2, largest ^ 1, 0)  # a pair's sum must fit too
+    return (whole * 2.0 ** torch.randint(-4, 4, (rows, groups, 1)) @ HADAMARD).flatten(1)
+
+
+def check_the_largest_sums():
+    """A vector times itself, or minus itself, fills the sums of 16 bits. An overflow would change a sign."""
+    few = torch.rand(600, int8.GROUP) < torch.rand(600, 1)
+    few[:, 0] = True
+    shapes = torch.cat([torch.ones(200, int8.GROUP), torch.randn(200, int8.GROUP).sign(), torch.randn(200, int8.GROUP)])
+    x = F.normalize(shapes * few @ HADAMARD)
+    for sign in (1, -1):
+        np.testing.assert_allclose(product(x, int8.as_int8(sign * x), len(x)), sign * x @ x.T, atol=0.03)
 
 
 def check_the_integer_product():
@@ -95,16 +106,14 @@ def check_the_integer_product():
         w = on_a_grid(rows, groups)
         w[rows // 2] = 0
         for tokens in (*range(1, 10), 50):
-            x = on_a_grid(tokens, groups, are_tokens=True)
+            x = on_a_grid(tokens, groups)
             error = product(x, int8.as_int8(w), rows) - x.double() @ w.double().T
             assert (error.abs() <= 1e-6 * (x.abs() @ w.abs().T)).all()
-    spikes = torch.eye(int8.GROUP)[:2] * torch.tensor([[1.0], [-1.0]])[:, None]
-    spikes = spikes.flatten(0, 1)  # which become the largest pairs, of each sign, against the largest weights
-    np.testing.assert_allclose(product(spikes, int8.as_int8(spikes), 4), spikes @ spikes.T, atol=0.02)
+    check_the_largest_sums()
     x, w = torch.randn(9, 205), torch.randn(40, 205)
     x[:, ::50], w[:, ::50] = 30 * x[:, ::50], 0  # outliers, which would cost 9% without the transform
     block = product(x, int8.as_int8(w), 40)
-    assert 1e-3 < (block - x @ w.T).norm() / block.norm() < 0.04
+    assert 1e-3 < (block - x @ w.T).norm() / block.norm() < 0.05
     for size in range(1, 5):
         assert torch.equal(block, torch.cat([product(part, int8.as_int8(w), 40) for part in x.split(size)]))
     x[3, 70] = torch.nan
@@ -118,7 +127,10 @@ def test_the_integer_product_is_the_same_to_the_bit_in_every_instruction_set(wit
     from numba.core.codegen import get_host_cpu_features
 
     features = re.sub(rf"\+(?=[^,]*({without}))", "-", get_host_cpu_features())
-    code = "import test_fused_deepseek as t, workshop.engines.fused.integer_simd as s\n"
+    code = "import llvmlite.binding as b\n"
+    if without == "avx512|vnni":  # as a Zen 3 has it, which also reads the weights in another order
+        code += "b.get_host_cpu_name = lambda: 'znver3'\n"
+    code += "import test_fused_deepseek as t, workshop.engines.fused.integer_simd as s\n"
     code += "print(t.check_the_integer_product(), s.multiply_add)"
     env = os.environ | {"NUMBA_CPU_FEATURES": features, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)

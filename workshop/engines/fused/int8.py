@@ -26,17 +26,18 @@ from numpy import ndarray as Array
 
 from support.devices import empty_weights
 from workshop.engines.fused.integer_simd import (
-    AHEAD,
     BLOCK_BYTES,
     GROUP,
     PANEL,
+    RUN,
     SCALE_BYTES,
+    STEPS,
+    STREAMS,
     TILE,
     add_tile,
-    round_group,
-    round_weights,
 )
 from workshop.engines.fused.jit import entry_point, inlined, kernel
+from workshop.engines.fused.rounding import round_group, round_weights
 from workshop.engines.fused.simd import (
     LANES,
     LINE,
@@ -48,7 +49,6 @@ from workshop.engines.fused.simd import (
 )
 from workshop.engines.fused.threads import share_of, task, wake_workers
 
-STREAMS = 1 if AHEAD else 3  # panels that are read by turns
 BATCH = 32  # tokens that meet the weights together; their bytes must stay in the second-level cache
 ROUNDING_PARTS = 8
 # Activations. Row group * tokens + token of each array has what `round_group` makes of that token's group.
@@ -103,14 +103,13 @@ def round_tokens(part: int, parts: int, x: Array, out: Rounded) -> None:
                 for k in range(column, x.shape[1]):
                     padded[0, k - column] = x[token, k]
                 source, row, column = padded, 0, 0
-            index = group * tokens + token
-            out.scales[index], out.starts[index] = round_group(source, row, column, out.whole, index * GROUP)
+            round_group(source, row, column, out, group * tokens + token)
 
 
 @kernel
 def quantize(x: Array) -> Rounded:
     count = len(x) * ((x.shape[1] + GROUP - 1) // GROUP)
-    out = Rounded(np.empty((count, GROUP), np.int8), np.empty(count, f32), np.empty(count, np.int32))
+    out = Rounded(np.empty((count, GROUP), np.int8), np.empty(count, f32), np.empty((count, STEPS // RUN), np.int32))
     round_tokens(len(x) // 16, (x, out))
     return out
 
