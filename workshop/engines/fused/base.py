@@ -29,10 +29,10 @@ CACHED = Prices(step=20, token=15, layer=5, reading=3.7e-5, multiplying=2.2e-5)
 CACHE_BYTES = 32e6  # weights up to this size stay in the CPU's cache
 PER_BYTE = 3e-5  # of a model that is read from memory
 PER_FLOAT_PRODUCT = 1.15e-5 if LANES == 16 else 1.7e-5
-# Arm's, and that of AVX-512 without VNNI, are estimates from their counts of instructions.
+# Arm's is an estimate from its count of instructions.
 PER_INTEGER_PRODUCT = {
     vnni: 0.2e-5 * 16 / LANES,
-    pmaddubsw: 0.3e-5 if LANES == 16 else 0.48e-5,
+    pmaddubsw: 0.25e-5 if LANES == 16 else 0.43e-5,
     sdot: 0.6e-5,
     portable: 4.4e-5,
 }[multiply_add]
