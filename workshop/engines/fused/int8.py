@@ -49,7 +49,7 @@ from workshop.engines.fused.simd import (
 )
 from workshop.engines.fused.threads import share_of, task, wake_workers
 
-BATCH = 32  # tokens that meet the weights together; their bytes must stay in the second-level cache
+BATCH = 48  # tokens that meet the weights together, in whole tiles; they should fit the second-level cache
 ROUNDING_PARTS = 8
 # Activations. Row group * tokens + token of each array has what `round_group` makes of that token's group.
 Rounded = namedtuple("Rounded", "whole scales starts")
