@@ -109,6 +109,9 @@ def check_the_integer_product():
             x = on_a_grid(tokens, groups)
             error = product(x, int8.as_int8(w), rows) - x.double() @ w.double().T
             assert (error.abs() <= 1e-6 * (x.abs() @ w.abs().T)).all()
+    spikes = torch.eye(int8.GROUP)[:2] * torch.tensor([[1.0], [-1.0]])[:, None]
+    spikes = spikes.flatten(0, 1)  # which become the largest pairs, of each sign, against the largest weights
+    np.testing.assert_allclose(product(spikes, int8.as_int8(spikes), 4), spikes @ spikes.T, atol=0.02)
     check_the_largest_sums()
     x, w = torch.randn(9, 205), torch.randn(40, 205)
     x[:, ::50], w[:, ::50] = 30 * x[:, ::50], 0  # outliers, which would cost 9% without the transform

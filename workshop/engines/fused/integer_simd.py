@@ -107,6 +107,7 @@ TILE = 3 if multiply_add is pmaddubsw and LANES == 8 else 4
 # real CPU, whichever instructions are used. A Zen 3 reads a third faster if it is left to guess at three streams, but
 # that makes a verify pass three times as slow on a Zen 5.
 AHEAD, STREAMS = (0, 3) if binding.get_host_cpu_name() == "znver3" else (6144, 1)
+LOCALITY = 2 if LANES == 16 else 3  # they go to the second-level cache, or the first, whichever was timed faster
 
 
 def element(builder: Any, first: Any, kind: Any, i: int) -> Any:
@@ -131,7 +132,7 @@ def integer_sums(builder: Any, block: Any, whole: Any, starts: Any, tokens: int,
     lines = range(AHEAD, AHEAD + BLOCK_BYTES, LINE) if prefetches else range(0)
     for step in range(STEPS):
         for line in lines[len(lines) * step // STEPS : len(lines) * (step + 1) // STEPS]:  # a burst would stall
-            fetch(builder, element(builder, block, BYTE, line), locality=2 if LANES == 16 else 3)
+            fetch(builder, element(builder, block, BYTE, line), LOCALITY)
         halves = [read(builder, weights, BYTES, 2 * step + half) for half in range(2)]
         for token in range(tokens):
             turn = token * STEPS + step

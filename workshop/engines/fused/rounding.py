@@ -11,7 +11,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from workshop.engines.fused.integer_simd import GROUP, OFFSET, PANEL, SHORT, element, multiply_add, pmaddubsw, row_of
+from workshop.engines.fused.integer_simd import (
+    GROUP,
+    OFFSET,
+    PANEL,
+    SHORT,
+    STEPS,
+    element,
+    multiply_add,
+    pmaddubsw,
+    row_of,
+)
 from workshop.engines.fused.simd import FLOAT, INT, address, call, everywhere, shuffle, widened
 
 GROUP_BYTES, GROUP_INTS = (ir.VectorType(ir.IntType(bits), GROUP) for bits in (8, 32))
@@ -103,9 +113,9 @@ def round_weights(typing: Any, matrix: Any, row: Any, column: Any, panel: Any, s
         kept = builder.lshr(builder.bitcast(builder.fmul(scale, FLOAT(1 / GROUP)), INT), INT(16))
         builder.store(builder.trunc(kept, SHORT), element(builder, builder.gep(bytes_at, [args[4]]), SHORT, 0))
         numbers = builder.add(rounded(builder, x, scale), GROUP_INTS([OFFSET] * GROUP))
-        fours = builder.bitcast(builder.trunc(numbers, GROUP_BYTES), ir.VectorType(INT, GROUP // 4))
+        fours = builder.bitcast(builder.trunc(numbers, GROUP_BYTES), ir.VectorType(INT, STEPS))
         first = builder.bitcast(builder.gep(bytes_at, [args[5]]), INT.as_pointer())
-        for i in range(GROUP // 4):
+        for i in range(STEPS):
             builder.store(builder.extract_element(fours, INT(i)), builder.gep(first, [INT(i * PANEL)]), align=1)
 
     return types.void(matrix, row, column, panel, types.intp, types.intp), emit

@@ -138,16 +138,6 @@ def load_float(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def load_bfloat16(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """The vector of bfloat16 whose bytes begin at matrix[row, column], as float32."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return widened(builder, address(context, builder, signature, args), types.uint16, LANES)
-
-    return vector(matrix, row, column), emit
-
-
-@intrinsic
 def store(typing: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     """matrix[row, column : column + LANES] = value"""
 
@@ -215,11 +205,6 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *args)
 
     return vector(vector, vector, vector), emit
-
-
-@intrinsic
-def times(typing: Any, a: Any, b: Any) -> Any:
-    return vector(vector, vector), lambda context, builder, signature, args: builder.fmul(*args)
 
 
 @intrinsic
