@@ -24,8 +24,6 @@ from typing import Any
 
 from support.cli import Flags, run_script
 
-from jsonschema.validators import validator_for
-
 from benchmarks.llama_cpp import LlamaCpp, PeerConfig, load_both
 from config import LoadConfig, ServeConfig, Settings, SpecConfig, option, require
 from dataio.records import read_records
@@ -86,6 +84,8 @@ def served_sample(generator: Generator, requests: list[Json], count: int | None)
 
 
 def is_valid(value: object, schema: Json) -> bool:
+    from jsonschema.validators import validator_for  # of requirements-dev.txt, which --help must not need
+
     return validator_for(schema)(schema).is_valid(value)
 
 
